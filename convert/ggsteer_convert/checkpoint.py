@@ -1,0 +1,169 @@
+"""Llama and GPT-2 checkpoints in safetensors, as F16 GGUF models. No PyTorch, and one tensor in memory at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most checkpoints are in)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from . import Error, Array
+from .gguf_file import write_streaming
+from .vocabulary import ELSEWHERE, add_vocabulary
+
+Config = dict[str, Any]
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")
+_STORED_TRANSPOSED = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
+
+
+def read_config(path: Path) -> Config:
+    """A config.json that we can convert."""
+    try:
+        config: Config = json.loads(path.read_bytes())
+    except ValueError as fault:
+        raise Error(f"{path} is not valid JSON: {fault}.") from fault
+    kind = config.get("model_type")
+    if kind not in _ARCHITECTURES:
+        raise Error(f"This checkpoint is a {kind!r}, and ggsteer converts only Llama and GPT-2. {ELSEWHERE}")
+    if "quantization_config" in config:
+        raise Error(f"This checkpoint is already quantized in another format. {ELSEWHERE}")
+    supported: Config = {
+        "hidden_act": "silu",
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    }
+    for key, value in supported.items():
+        if config.get(key, value) != value:
+            raise Error(f"This checkpoint sets {key} to {config[key]!r}, which is not converted. {ELSEWHERE}")
+    return config
+
+
+def convert(folder: Path, output: Path, name: str, check: Callable[[Path], None] | None = None) -> None:
+    config = read_config(folder / "config.json")
+    shards = sorted(folder.glob("model*.safetensors"))
+    if not shards:
+        raise Error(f"{folder} has no model.safetensors. {ELSEWHERE}")
+    try:
+        with ExitStack() as stack:
+            files = [stack.enter_context(safe_open(shard, "np")) for shard in shards]
+            writer = gguf.GGUFWriter(None, config["model_type"])
+            writer.add_name(name)
+            writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+            add_vocabulary(writer, folder, config["vocab_size"])
+            write_streaming(output, writer, _declare_tensors(writer, config, files), check)
+    except (SafetensorError, KeyError, json.JSONDecodeError) as fault:
+        raise Error(f"The checkpoint in {folder} is incomplete or damaged: {fault!r}.") from fault
+
+
+def restored_tensors(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], Array | None]
+) -> Iterator[tuple[str, Array]]:
+    """The reverse of `convert`: the checkpoint's tensors, from the flat ones that `read` finds in a GGUF model."""
+    config = read_config(folder / "config.json")
+    names = _tensor_names(config)
+    for key, shape in shapes.items():
+        values = read(names.get_name(key, try_suffixes=(".weight", ".bias")) or "")
+        if values is None:
+            raise Error(f"The GGUF model lacks the tensor {key!r} of the checkpoint in {folder}.")
+        if _is_rotary(key):
+            values = values.reshape(shape[0] // _head_width(config), -1, 2, *shape[1:]).swapaxes(1, 2)
+        yield key, values.reshape(shape[::-1]).T if key.endswith(_STORED_TRANSPOSED) else values.reshape(shape)
+
+
+def interleave_rotary_rows(weight: Array, heads: int) -> Array:
+    """llama.cpp rotates neighbouring rows of a head's queries and keys; transformers rotates its two halves."""
+    return weight.reshape(heads, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
+
+
+def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) -> Iterator[Array]:
+    is_llama = config["model_type"] == "llama"
+    extra = _describe_llama(writer, config) if is_llama else _describe_gpt2(writer, config)
+    writer.add_block_count(_block_count(config))
+    names = _tensor_names(config)
+    sources = []
+    for file in files:
+        for key in file.keys():  # noqa: SIM118  (not a dict)
+            if key.endswith(_BUFFERS):
+                continue
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if name is None:
+                raise Error(f"This checkpoint has a tensor {key!r} that its architecture does not. {ELSEWHERE}")
+            shape = file.get_slice(key).get_shape()[:: -1 if key.endswith(_STORED_TRANSPOSED) else 1]
+            dtype = np.dtype(np.float32 if len(shape) == 1 or name == "position_embd.weight" else np.float16)
+            writer.add_tensor_info(name, shape, dtype, math.prod(shape) * dtype.itemsize)
+            sources.append((file, key, dtype))
+    for name, values in extra.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+
+    def tensors() -> Iterator[Array]:
+        for file, key, dtype in sources:
+            values = file.get_tensor(key).astype(np.float32)
+            if key.endswith(_STORED_TRANSPOSED):
+                values = values.T
+            elif _is_rotary(key):
+                values = interleave_rotary_rows(values, len(values) // _head_width(config))
+            if not np.abs(values).max() <= np.finfo(dtype).max:
+                raise Error(f"The tensor {key!r} holds a NaN or a value too large for F16. {ELSEWHERE}")
+            yield np.ascontiguousarray(values, dtype)
+        yield from extra.values()
+
+    return tensors()
+
+
+def _block_count(config: Config) -> int:
+    return config.get("n_layer") or config["num_hidden_layers"]
+
+
+def _tensor_names(config: Config) -> gguf.TensorNameMap:
+    return gguf.get_tensor_name_map(_ARCHITECTURES[config["model_type"]], _block_count(config))
+
+
+def _is_rotary(key: str) -> bool:
+    return ".q_proj." in key or ".k_proj." in key
+
+
+def _head_width(config: Config) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _describe_llama(writer: gguf.GGUFWriter, config: Config) -> dict[str, Array]:
+    head = _head_width(config)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(head)
+    writer.add_rope_freq_base(base)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    if scaling == "default":
+        return {}
+    if scaling != "llama3":
+        raise Error(f"This checkpoint scales its positions by {scaling!r}, which is not converted. {ELSEWHERE}")
+    # Llama 3 slows its low frequencies by `factor`, keeps the high ones, and blends those between.
+    turns = rope["original_max_position_embeddings"] * base ** -(np.arange(0, head, 2) / head) / (2 * np.pi)
+    kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+    return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
+
+
+def _describe_gpt2(writer: gguf.GGUFWriter, config: Config) -> dict[str, Array]:
+    writer.add_context_length(config["n_positions"])
+    writer.add_embedding_length(config["n_embd"])
+    writer.add_feed_forward_length(config.get("n_inner") or 4 * config["n_embd"])
+    writer.add_head_count(config["n_head"])
+    writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    return {}

@@ -1,0 +1,61 @@
+"""Checks before a file is read, and writes that happen whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import Error
+
+MIB = 2**20
+
+
+def first_bytes(path: Path, kind: str, limit: int | None = None) -> bytes:
+    """The start of a file that should hold `kind`, once it is known to be there and within `limit` bytes."""
+    if path.is_dir():
+        raise Error(f"{path} is a folder, not {kind}.")
+    if not path.exists():
+        raise Error(f"{path} does not exist.")
+    size = path.stat().st_size
+    if size == 0:
+        raise Error(f"{path} is empty.")
+    if limit is not None and size > limit:
+        raise Error(f"{path} is {size / MIB:,.0f} MiB, and {kind} may be {limit // MIB:,} MiB at most.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise Error(f"{path} is a Git LFS pointer, not {kind}. Fetch the real file with `git lfs pull`.")
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise Error(f"{path} is a web page, not {kind}. Download the raw file.")
+    return start
+
+
+def check_gguf_magic(path: Path, kind: str, limit: int | None = None) -> None:
+    if not first_bytes(path, kind, limit).startswith(b"GGUF"):
+        raise Error(f"{path} is not a GGUF file, so it cannot be {kind}.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which takes the place of `path` only if the block succeeds."""
+    check_writable(path)
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Lets a long job fail before it starts."""
+    if path.exists() and not path.is_file():
+        raise Error(f"Cannot write {path}: it is a folder or a device, not a file.")
+    if not path.parent.is_dir():
+        raise Error(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path.parent, os.W_OK):
+        raise Error(f"Cannot write {path}: the folder {path.parent} is read-only.")

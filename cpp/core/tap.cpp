@@ -1,0 +1,225 @@
+#include "core/tap.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+namespace ggsteer {
+namespace {
+
+// N for a node named exactly "l_out-N".
+std::optional<size_t> block_named(const char* name) {
+    constexpr std::string_view prefix = "l_out-";
+    if (name[0] != prefix[0] || std::strncmp(name, prefix.data(), prefix.size()) != 0) return {};
+    const char* end = name + std::strlen(name);
+    size_t block = 0;
+    const auto parsed = std::from_chars(name + prefix.size(), end, block);
+    return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(block) : std::nullopt;
+}
+
+void require(bool holds, const char* fault) {
+    if (!holds) throw std::invalid_argument(fault);
+}
+
+}  // namespace
+
+Tap::Tap(const Ggml& ggml, size_t blocks, size_t width)
+    : ggml_(ggml), width_(width), blocks_(blocks), operands_(blocks), work_(blocks) {}
+
+bool Tap::callback(Tensor* node, bool asking, void* user) noexcept {
+    Tap& tap = *static_cast<Tap*>(user);
+    try {
+        return asking ? tap.ask(node) : tap.visit(node);
+    } catch (const std::exception& fault) {
+        if (tap.fault_.empty()) tap.fault_ = fault.what();
+        return !asking;  // let the graph finish
+    }
+}
+
+void Tap::begin_survey() {
+    begin({}, {}, {});
+    std::fill(blocks_.begin(), blocks_.end(), Block{});
+    surveying_ = true;
+}
+
+void Tap::begin(std::vector<Doses> doses, std::vector<Gauges> gauges, const std::vector<bool>& outputs) {
+    require(doses.size() == outputs.size() && gauges.size() == outputs.size(), "a pass needs one entry for each row");
+    std::vector<size_t> output_rows;
+    for (size_t row = 0; row < outputs.size(); ++row) {
+        if (outputs[row]) output_rows.push_back(row);
+    }
+    if (doses != doses_ || output_rows != output_rows_) ++version_;
+    doses_ = std::move(doses);
+    gauges_ = std::move(gauges);
+    output_rows_ = std::move(output_rows);
+    all_rows_.resize(outputs.size());
+    std::iota(all_rows_.begin(), all_rows_.end(), size_t{0});
+    uniform_ = std::adjacent_find(doses_.begin(), doses_.end(), std::not_equal_to<>()) == doses_.end();
+    collection_ = {};
+    surveying_ = stopped_ = false;
+    fault_.clear();
+    plan();
+}
+
+bool Tap::in_graph(const Term& term, size_t block) const {
+    return add_in_graph && blocks_[block].adds_vector && term.plain_at(block);
+}
+
+// Checks the pass against the model and notes what each block has to do.
+void Tap::plan() {
+    std::fill(work_.begin(), work_.end(), Work{});
+    readings_.resize(doses_.size());
+    open_gates_.resize(doses_.size());
+    const auto read_at = [&](const Gauge& gauge) {
+        require(gauge.block < blocks_.size() && gauge.direction.size() == width_, "a gauge does not fit the model");
+        work_[gauge.block].needed = work_[gauge.block].visit = true;
+    };
+    for (size_t row = 0; row < doses_.size(); ++row) {
+        readings_[row].assign(gauges_[row].size(), std::numeric_limits<float>::quiet_NaN());
+        open_gates_[row].assign(doses_[row].size(), false);
+        for (const auto& gauge : gauges_[row]) read_at(*gauge);
+        if (row > 0 && doses_[row] == doses_[row - 1]) continue;
+        for (const auto& [term, strength] : doses_[row]) {
+            require(term->edits.size() <= blocks_.size(), "a term has more blocks than the model");
+            if (term->gate) read_at(*term->gate);
+            for (size_t block = 0; block < term->edits.size(); ++block) {
+                if (!term->touches(block)) continue;
+                require(term->edits[block].direction.size() == width_, "a term is not as wide as the model");
+                work_[block].needed = true;
+                if (!in_graph(*term, block)) work_[block].visit = work_[block].edits = true;
+            }
+        }
+    }
+}
+
+void Tap::collect(Collection collection) {
+    require(!collection.blocks.empty(), "a collection needs a block");
+    const size_t targets = collection.sums.size() / (collection.blocks.size() * width_);
+    for (const auto* links : {&collection.reads, &collection.feedback}) {
+        for (const auto& link : *links) require(link.row < doses_.size() && link.target < targets, "a link is astray");
+    }
+    for (const size_t block : collection.blocks) require(block < blocks_.size(), "the model has no such block");
+    for (size_t place = 0; place < collection.blocks.size(); ++place) {
+        Work& work = work_[collection.blocks[place]];
+        work.needed = work.visit = true;
+        work.edits |= !collection.feedback.empty();
+        work.collected_as = static_cast<int>(place);
+    }
+    collection_ = std::move(collection);
+}
+
+void Tap::end() {
+    collection_ = {};
+    if (!fault_.empty()) throw std::runtime_error(std::exchange(fault_, {}));
+    for (size_t block = 0; block < work_.size(); ++block) {
+        if (work_[block].needed && work_[block].nodes_seen == 0 && !stopped_) {
+            throw std::runtime_error("its graph does not show the output of block " + std::to_string(block));
+        }
+    }
+}
+
+bool Tap::ask(Tensor* node) {
+    if (stopped_) return true;  // so that visit() can skip the rest of this split too
+    const auto block = block_named(ggml_.name(node));
+    if (!block || *block >= blocks_.size()) return false;
+    Block& known = blocks_[*block];
+    if (surveying_) {
+        if (known.nodes++ == 0) known.rows = static_cast<size_t>(ggml_.rows(node));
+        known.adds_vector = std::strcmp(ggml_.op(node), "ADD") == 0 && ggml_.rows(node) > 1 &&
+                            ggml_.bytes(ggml_.second_operand(node)) == width_ * sizeof(float);
+        return false;
+    }
+    if (++work_[*block].nodes_seen < known.nodes || ggml_.rows(node) == 0) return false;
+    if (known.adds_vector) point_at_operand(node, *block);
+    asked_block_ = *block;
+    return work_[*block].visit;
+}
+
+// Plain additions ride on llama.cpp's own control-vector node: no split of the graph, no copy of its rows.
+void Tap::point_at_operand(Tensor* node, size_t block) {
+    Tensor*& current = ggml_.second_operand(node);
+    auto& operands = operands_[block];
+    BufferType* type = ggml_.buffer_type(ggml_.buffer(current));
+    auto operand = std::find_if(operands.begin(), operands.end(), [&](const Operand& o) { return o.type() == type; });
+    if (!work_[block].needed && (operand == operands.end() || operand->tensor() != current)) return;
+    if (operand == operands.end()) operand = operands.emplace(operands.end(), ggml_, type);
+    if (operand->version != version_) {
+        static const std::vector<size_t> first_row = {0};
+        const auto& rows = uniform_ ? first_row : rows_of(node, block);
+        scratch_.assign(rows.size() * width_, 0);
+        for (size_t i = 0; i < rows.size(); ++i) {
+            for (const auto& [term, strength] : doses_.at(rows[i])) {
+                if (!term->touches(block) || !in_graph(*term, block)) continue;
+                add_scaled(std::span(scratch_).subspan(i * width_, width_), strength, term->edits[block].direction);
+            }
+        }
+        operand->upload(scratch_, width_);
+        operand->version = version_;
+    }
+    current = operand->tensor();
+}
+
+const std::vector<size_t>& Tap::rows_of(Tensor* node, size_t block) const {
+    const auto count = static_cast<size_t>(ggml_.rows(node));
+    if (ggml_.is_contiguous(node) && ggml_.bytes(node) == count * width_ * sizeof(float)) {
+        if (count == all_rows_.size()) return all_rows_;
+        if (count == output_rows_.size() && block + 1 == blocks_.size()) return output_rows_;
+    }
+    throw std::runtime_error("the output of its block " + std::to_string(block) + " is not one row for each token");
+}
+
+bool Tap::visit(Tensor* node) {
+    if (stopped_) return false;
+    const size_t block = asked_block_;
+    const Work& work = work_[block];
+    const auto& rows = rows_of(node, block);
+    const bool on_host = ggml_.buffer_is_host(ggml_.buffer(node));
+    if (!on_host) scratch_.resize(rows.size() * width_);
+    const std::span values(on_host ? static_cast<float*>(ggml_.data(node)) : scratch_.data(), rows.size() * width_);
+    if (!on_host) {
+        ggml_.tensor_get(node, values.data(), 0, values.size_bytes());
+        bytes_fetched += values.size_bytes();
+    }
+    for (size_t i = 0; i < rows.size(); ++i) edit_row(block, rows[i], values.subspan(i * width_, width_));
+    if (work.collected_as >= 0) {
+        require(rows.size() == all_rows_.size(), "collecting from the last block needs every row as an output");
+        gather(static_cast<size_t>(work.collected_as), values);
+    }
+    if (!on_host && work.edits) ggml_.tensor_set(node, values.data(), 0, values.size_bytes());
+    stopped_ = collection_.stop_early && block == std::ranges::max(collection_.blocks);
+    return !stopped_;
+}
+
+void Tap::edit_row(size_t block, size_t row, std::span<float> values) {
+    const Doses& doses = doses_[row];
+    for (const auto& [term, strength] : doses) {
+        if (term->touches(block) && term->plain_at(block) && !in_graph(*term, block)) term->apply(block, strength, values);
+    }
+    for (size_t i = 0; i < doses.size(); ++i) {
+        const auto& gate = doses[i].first->gate;
+        if (gate && gate->block == block) open_gates_[row][i] = gate->read(values) > 0;
+    }
+    for (size_t i = 0; i < doses.size(); ++i) {
+        const auto& [term, strength] = doses[i];
+        if (!term->touches(block) || term->plain_at(block)) continue;
+        if (!term->gated_at(block) || open_gates_[row][i]) term->apply(block, strength, values);
+    }
+    for (size_t i = 0; i < gauges_[row].size(); ++i) {
+        if (gauges_[row][i]->block == block) readings_[row][i] = gauges_[row][i]->read(values);
+    }
+}
+
+void Tap::gather(size_t place, std::span<float> values) {
+    const auto row = [&](const Collection::Link& link) { return values.subspan(link.row * width_, width_); };
+    const auto sum = [&](const Collection::Link& link) {
+        return collection_.sums.subspan((link.target * collection_.blocks.size() + place) * width_, width_);
+    };
+    for (const auto& link : collection_.reads) add_scaled(sum(link), link.weight, row(link));
+    for (const auto& link : collection_.feedback) add_scaled(row(link), link.weight, sum(link));
+}
+
+}  // namespace ggsteer

@@ -1,0 +1,33 @@
+"""The folder for what ggsteer makes once: converted models, trained recipes, benchmark results."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from .errors import Error
+
+
+def path(*parts: str) -> Path:
+    return Path(os.environ.get("GGSTEER_CACHE") or platformdirs.user_cache_dir("ggsteer"), *parts)
+
+
+def made(file: Path, make: Callable[[], object]) -> Path:
+    """`file`, after `make` has written it atomically if it was missing. Another process that needs it waits."""
+    if file.exists():
+        return file
+    from filelock import FileLock
+
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(file.with_name(f".{file.name}.lock")).acquire()
+    except OSError as fault:
+        raise Error(f"Cannot write to {file.parent}: {fault.strerror}. Set GGSTEER_CACHE to another folder.") from fault
+    with lock:
+        if not file.exists():
+            for abandoned in file.parent.iterdir():
+                if abandoned.name.startswith(f".{file.name}.") and abandoned.suffix == ".partial":
+                    abandoned.unlink()
+            make()
+    return file

@@ -1,0 +1,1 @@
+"""Judges, the quantization benchmark and its reports."""

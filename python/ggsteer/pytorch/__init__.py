@@ -1,0 +1,1 @@
+"""The PyTorch back end. Importing its modules imports PyTorch."""

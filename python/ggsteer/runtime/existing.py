@@ -1,0 +1,91 @@
+"""Steering an app's own `llama_cpp.Llama`, through llama.cpp's native control vector."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+
+from ..errors import Error
+from ..steering import Steer, plain_sum, rules_of
+from ..vector import Vector, spell_layers
+from .context import Context, set_native_vector
+from .weights import Weights
+
+
+class _Steered:
+    """What one Llama needs so that no token cached under one steering is reused under another.
+
+    Saved states carry the digest of their steering. From the first `apply` on, the object's `load_state` evaluates a
+    state that was saved under another steering afresh. Prompt caches go through it too.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        weights = Weights(llm.model, Path(llm.model_path), on_device=False)
+        self.shape = weights.shape
+        survey = Context(weights, 256, 2, llm.n_threads)
+        self.steerable = {block for block, seen in enumerate(survey.tap.blocks) if seen.adds_vector}
+        survey.close()
+        self.vector: Vector | None = None
+        self._llm = ref(llm)
+        llm.save_state, llm.load_state = self._save_state, self._load_state
+
+    @property
+    def _digest(self) -> str | None:
+        return self.vector.digest if self.vector else None
+
+    def switch(self, vector: Vector | None) -> None:
+        llm: Any = self._llm()
+        before, table = self._digest, None
+        if vector:
+            table = np.zeros((self.shape.blocks, self.shape.width), np.float32)
+            table[vector.layers] = list(vector.directions.values())
+        if llm._ctx.ctx is not None:  # else the app closed it inside the block
+            set_native_vector(llm.ctx, table)
+        self.vector = vector
+        if before != self._digest and llm._ctx.ctx is not None:
+            llm.reset()
+
+    def _save_state(self) -> Any:
+        llm: Any = self._llm()
+        state = type(llm).save_state(llm)
+        state.ggsteer_digest = self._digest
+        return state
+
+    def _load_state(self, state: Any) -> None:
+        llm: Any = self._llm()
+        if getattr(state, "ggsteer_digest", None) == self._digest:
+            type(llm).load_state(llm, state)
+            return
+        llm.reset()
+        llm.set_seed(state.seed)
+        llm.eval(state.input_ids[: state.n_tokens].tolist())
+
+
+_known: WeakKeyDictionary[Any, _Steered] = WeakKeyDictionary()
+
+
+@contextmanager
+def steering_llama(llm: Any, steer: Steer) -> Iterator[None]:
+    if llm._ctx.ctx is None:
+        raise Error("The Llama is closed.")
+    if llm not in _known:
+        _known[llm] = _Steered(llm)
+    steered = _known[llm]
+    for rule in rules_of(steer):
+        steered.shape.check_rule(rule)
+    vector = plain_sum(steer, "A llama_cpp.Llama")
+    if vector and (ignored := set(vector.layers) - steered.steerable):
+        remedy = "Drop it with `vector.only(range(1, blocks))`, or use" if ignored == {0} else "Try"
+        raise Error(
+            f"In the {steered.shape.architecture!r} architecture, llama.cpp itself adds no vector at layer "
+            f"{spell_layers(ignored)}. {remedy} `ggsteer.load`."
+        )
+    outer = steered.vector
+    steered.switch(vector)
+    try:
+        yield
+    finally:
+        steered.switch(outer)

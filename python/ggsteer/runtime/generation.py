@@ -1,0 +1,160 @@
+"""A reply as it is written: tokens, text, and why it ended."""
+
+import codecs
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from ggsteer_convert import Array
+
+from ..errors import Error, finite
+from ..steering import Reading, Rule, Steer
+from ..tokenizer import Tokens
+from .context import Context
+from .job import Job
+from .loop import Loop
+from .plan import Plan
+from .sampling import Sampler, Sampling
+from .weights import Vocabulary
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # empty while a character, or what may become a stop text, is incomplete
+    readings: tuple[float, ...] = ()  # one for each of `watch`, from the state that chose this token
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[Token]
+    finish: Finish
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, that did not have to be evaluated
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Text:
+    """Bytes to text, holding back whatever could still turn into a stop text."""
+
+    def __init__(self, stops: str | Sequence[str]) -> None:
+        self._stops = [stops] if isinstance(stops, str) else list(stops)
+        if not all(isinstance(stop, str) and stop for stop in self._stops):
+            raise Error(f"A stop is a text that is not empty, not {stops!r}.")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, piece: bytes, final: bool) -> str:
+        text = self._held + self._decoder.decode(piece, final)
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        ready = len(text)
+        if self._stops and not final:
+            ready = next(i for i in range(ready + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
+        self._held = text[ready:]
+        return text[:ready]
+
+
+class Generation(Job):
+    def __init__(
+        self,
+        prompt: Tokens,
+        rules: Sequence[Rule],
+        watch: Sequence[Reading],
+        options: Sampling,
+        tokenizer: Vocabulary,
+        sampler: Sampler,
+        room: int,
+    ) -> None:
+        super().__init__(prompt, rules, watch)
+        self._tokenizer = tokenizer
+        self._sampler = sampler
+        self._text = _Text(options["stop"])
+        self._ignore_end = options["ignore_end"]
+        self._limit = room if options["max_tokens"] is None else min(room, options["max_tokens"])
+        self.written: list[Token] = []
+        self.finish: Finish = "length"
+        self.finished = self._limit == 0
+        self.runs_ahead = True  # else it pauses after each token
+
+    def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
+        token = self._sampler.choose(context, row, likeliest)
+        ended = not self._ignore_end and self._tokenizer.ends_reply(token)
+        last = ended or len(self.written) + 1 == self._limit
+        text = self._text.add(b"" if self._tokenizer.is_control(token) else self._tokenizer.piece(token), last)
+        self.wanted = self.runs_ahead
+        if not ended:
+            self.tokens.append(token)
+        if text or not ended:
+            self.written.append(Token(token, text, tuple(context.tap.readings(row)) if self.gauges else ()))
+        if ended or self._text.stopped:
+            self.finish = "stop"
+        self.finished = last or self._text.stopped
+
+    def reply(self) -> Reply:
+        if self.fault:
+            raise self.fault
+        text = "".join(token.text for token in self.written)
+        return Reply(text, list(self.written), self.finish, self.prompt_length, self.cached_tokens)
+
+
+class Stream(Iterator[Token]):
+    """Computes each token only when it is asked for, so a change of steering reaches the very next one."""
+
+    def __init__(self, loop: Loop, job: Generation, rules_for: Callable[[Steer], list[Rule]]) -> None:
+        self._loop = loop
+        self._job = job
+        self._rules_for = rules_for
+        self._yielded = 0
+        job.wanted = job.runs_ahead = False
+        loop.add([job])
+
+    def __next__(self) -> Token:
+        job = self._job
+        if self._yielded == len(job.written):
+            job.wanted = True
+            try:
+                self._loop.run_until(lambda: job.finished or self._yielded < len(job.written))
+            except BaseException:
+                self.close()
+                raise
+        if self._yielded < len(job.written):
+            self._yielded += 1
+            return job.written[self._yielded - 1]
+        raise job.fault or StopIteration
+
+    @property
+    def strength(self) -> float:
+        """Multiplies the strength of all its rules."""
+        return self._job.plan.factor
+
+    @strength.setter
+    def strength(self, factor: float) -> None:
+        self._job.plan.factor = finite(factor, "A strength")
+
+    def steer(self, steer: Steer) -> None:
+        """Replaces its rules, and sets `strength` back to 1."""
+        self._job.plan = Plan(self._rules_for(steer))
+
+    @property
+    def reply(self) -> Reply:
+        """What has been written so far."""
+        return self._job.reply()
+
+    def close(self) -> None:
+        self._job.finished = True
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,153 @@
+"""The one generation loop. Jobs join and leave between steps, and each has its own steering."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from itertools import groupby
+
+from ..errors import Error
+from .context import PASS_ROWS, Context, Rows
+from .job import Job
+from .slots import Slots
+
+_Run = tuple[Job, int]  # a job, and how many of its tokens go into a pass
+
+
+class Loop:
+    """Has no thread of its own: whoever waits for a job steps it, and so advances all the jobs that are wanted."""
+
+    def __init__(self, context: Context, lock: threading.RLock) -> None:
+        self.context = context
+        self.slots = Slots(context)
+        self._lock = lock
+        self._jobs: list[Job] = []
+        self._crowded = False  # the cache overflowed, so admit nothing until a job ends
+        self._closed = False
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            if self._closed:
+                raise Error("The model is closed.")
+            self._jobs += jobs
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        while not done():
+            with self._lock:
+                if not done():
+                    self.step()
+
+    def close(self) -> None:
+        self._closed = True
+        for job in self._jobs:
+            if not job.finished:
+                job.fail(Error("The model is closed."))
+        self._jobs.clear()
+        self.slots.clear()
+        self.context.close()
+
+    def step(self) -> None:
+        try:
+            for runs in self._passes(self._admit()):
+                if not self._evaluate(runs):
+                    break
+        except BaseException:
+            # Ctrl-C can land between llama.cpp's bookkeeping and ours. The jobs can rebuild what is dropped.
+            self.slots.clear()
+            raise
+
+    def _admit(self) -> list[Job]:
+        for job in [job for job in self._jobs if job.finished]:
+            self._jobs.remove(job)
+            self.slots.release(job)
+            self._crowded = False
+        held = self.slots.held
+        running = [job for job in held if job.wanted]
+        for job in running:
+            job.settle_doses()
+        for job in self._jobs:
+            if job in held or not job.wanted:
+                continue
+            if running and (self._crowded or len(held) == self.context.sequences):
+                break
+            if len(held) == self.context.sequences:
+                self.slots.evict(next(iter(held)))  # all of them are paused
+            job.settle_doses()
+            if self.slots.admit(job):
+                running.append(job)
+        return running
+
+    def _passes(self, jobs: list[Job]) -> list[list[_Run]]:
+        held = self.slots.held
+        runs = [(job, min(len(job.doses) - held[job].length, PASS_ROWS)) for job in jobs]
+        runs = [run for run in runs if run[1] > 0]
+        if self.context.regroups:
+            singles = sorted((run for run in runs if run[1] == 1), key=lambda run: held[run[0]].sequence)
+            neighbours = groupby(enumerate(singles), lambda entry: held[entry[1][0]].sequence - entry[0])
+            return [[run for _, run in group] for _, group in neighbours] + [[run] for run in runs if run[1] > 1]
+        # Replies go first, so that a long prompt does not stall them.
+        room = PASS_ROWS
+        chosen = []
+        for job, count in sorted(runs, key=lambda run: run[1] > 1):
+            if room:
+                chosen.append((job, min(count, room)))
+                room -= chosen[-1][1]
+        return [chosen] if chosen else []
+
+    def _evaluate(self, runs: list[_Run]) -> bool:
+        """False if the cache changed under the passes that were planned."""
+        rows = Rows()
+        for job, count in runs:
+            slot = self.slots.held[job]
+            positions = range(slot.length, slot.length + count)
+            rows.tokens += job.tokens[positions.start : positions.stop]
+            rows.doses += job.doses[positions.start : positions.stop]
+            rows.positions += positions
+            rows.sequence += [slot.sequence] * count
+            rows.sequence_count += [1] * count
+            outputs = [position >= job.next_output for position in positions]
+            rows.outputs += outputs
+            rows.gauges += [job.gauges if output else [] for output in outputs]
+        try:
+            if not self.context.evaluate(rows):
+                self._make_room()
+                return False
+        except Error as fault:
+            for job, _ in runs:
+                job.fail(fault)
+            self.slots.clear()
+            return False
+
+        first_row = 0
+        sound = True
+        for job, count in runs:
+            self.slots.held[job].length += count
+            for row in range(first_row, first_row + count):
+                if rows.outputs[row] and not job.finished:
+                    sound &= self._deliver(job, row)
+            first_row += count
+        if not sound:
+            self.slots.clear(wipe=True)
+        return sound
+
+    def _deliver(self, job: Job, row: int) -> bool:
+        logits = self.context.logits(row)
+        likeliest = int(logits.argmax())  # a NaN counts as the largest
+        if not math.isfinite(logits[likeliest]):
+            job.fail(Error("The model's output became NaN. If it is steered, lower the strength."))
+            return False
+        if job.plan.is_gated:
+            job.plan.observe(job.doses[job.next_output], self.context.tap.open_gates(row))
+        job.next_output += 1
+        job.receive(self.context, row, logits, likeliest)
+        return True
+
+    def _make_room(self) -> None:
+        if self.slots.drop_idle():
+            return
+        held = list(self.slots.held)
+        if len(held) == 1:
+            held[0].fail(Error(f"The context of {self.context.cells:,} tokens is full. Raise it with -c."))
+            return
+        paused = [job for job in held if not job.wanted]
+        self.slots.evict((paused or held)[-1])
+        self._crowded = not paused

@@ -1,0 +1,284 @@
+"""A GGUF model to chat with, steer and read."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self, Unpack
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from ..backend import Backend, Branches, Links
+from ..errors import Error
+from ..prefix_tree import PrefixTree
+from ..steering import Contrast, Reading, Rule, Steer, When, flatten
+from ..tokenizer import Prompt, Tokens, conversation
+from ..vector import Vector
+from . import devices
+from .capture import Capturer
+from .context import MOST_SEQUENCES, PASS_ROWS, Context
+from .generation import Generation, Reply, Stream
+from .job import Job, Scoring
+from .loop import Loop
+from .sampling import Sampler, Sampling, with_defaults
+from .weights import Vocabulary, Weights
+
+
+class Model(Backend):
+    """Safe to use from several threads: calls that overlap share a batch."""
+
+    tokenizer: Vocabulary
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        context: int = 4096,
+        threads: int | None = None,
+        gpu_layers: int = -1,
+        rpc: Sequence[str] = (),
+        parallel: int | None = None,
+        checkpoint: str | None = None,
+    ) -> None:
+        """`context` is the tokens that all sequences share, or 0 for as many as the model was trained on.
+        `parallel` is the most sequences in one batch. `checkpoint` is what the file was converted from."""
+        limits = [("context", context, 0, 2**24), ("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+        for name, value, low, high in limits:
+            if value is not None and not low <= value <= high:
+                raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
+        self.checkpoint = checkpoint
+        self.weights = Weights.load(path, gpu_layers, [rpc] if isinstance(rpc, str) else rpc)
+        self.shape = self.weights.shape
+        self.tokenizer = Vocabulary(self.weights)
+        self._cells = context or self.weights.trained_length
+        self.context_length = min(self._cells, self.weights.trained_length or self._cells)
+        self.threads = threads or devices.default_threads()
+        self.parallel = parallel or (8 if self.weights.is_recurrent else 64)  # each recurrent state costs memory
+        self._lock = threading.RLock()
+        self._capturer = Capturer(self.weights, self.threads)
+        self._loop: Loop | None = None
+
+    def chat(
+        self,
+        prompt: Prompt,
+        steer: Steer = None,
+        *,
+        system: str | None = None,
+        watch: Sequence[Reading] = (),
+        **sampling: Unpack[Sampling],
+    ) -> Reply:
+        """Answers a text or a list of messages."""
+        return self.batch([prompt], [steer], system=system, watch=watch, **sampling)[0]
+
+    def complete(
+        self, text: str, steer: Steer = None, *, watch: Sequence[Reading] = (), **sampling: Unpack[Sampling]
+    ) -> Reply:
+        """Continues a text, with no chat template."""
+        return self.batch([text], [steer], raw=True, watch=watch, **sampling)[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        steer: Steer = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        watch: Sequence[Reading] = (),
+        **sampling: Unpack[Sampling],
+    ) -> Stream:
+        """Like `chat`, or with `raw` like `complete`, a token at a time."""
+        job = self._generation(prompt, steer, system, raw, watch, sampling)
+        return Stream(self.loop, job, lambda changed: self._rules(changed, prompt, system, raw))
+
+    def batch(
+        self,
+        prompts: Sequence[Prompt],
+        steers: Sequence[Steer] | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        watch: Sequence[Reading] = (),
+        **sampling: Unpack[Sampling],
+    ) -> list[Reply]:
+        """Answers each prompt under its own steering, side by side. A list of one goes with all of the other."""
+        if isinstance(prompts, str) or not isinstance(steers, Sequence | None):
+            raise Error("`batch` takes a list of prompts and a list of steerings.")
+        steers = [None] if steers is None else steers
+        count = len(steers) if len(prompts) == 1 else len(prompts)
+        if len(steers) not in (1, count):
+            raise Error(f"There are {len(prompts)} prompts but {len(steers)} steerings.")
+        jobs = [
+            self._generation(prompts[i % len(prompts)], steers[i % len(steers)], system, raw, watch, sampling)
+            for i in range(count)
+        ]
+        with self._running(jobs):
+            self._wait(jobs)
+        return [job.reply() for job in jobs]
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], steer: Steer = None) -> Iterator[Array]:
+        rules = self._rules(steer)
+        pairs = list(zip(prompts, replies, strict=True))
+        group = max(1, PASS_ROWS // max(map(len, replies), default=1))  # bounds the logits in memory
+        for start in range(0, len(pairs), group):
+            jobs = [self._scoring(prompt, reply[:-1], rules) for prompt, reply in pairs[start : start + group]]
+            with self._running(jobs):
+                self._wait(jobs)
+            yield from (np.stack(job.logits) for job in jobs)
+
+    @contextmanager
+    def branches(self, prompts: Sequence[Tokens], steers: Sequence[Steer]) -> Iterator[Branches]:
+        jobs = [self._scoring(prompt, [], self._rules(steer)) for prompt, steer in zip(prompts, steers, strict=True)]
+        with self._running(jobs):
+            yield _Branches(jobs, self._wait, self._check_length)
+
+    def residual_shift(self, texts: Sequence[Tokens], starts: Sequence[int], goal: Array, layers: list[int]) -> Array:
+        with self._open():
+            return self._capturer.residual_shift(texts, starts, goal, layers)
+
+    def shares_prefixes(self, longest: int) -> bool:
+        with self._open():
+            return not self._capturer.regroups
+
+    @property
+    def loop(self) -> Loop:
+        with self._open():
+            if self._loop is None:
+                self._loop = Loop(Context(self.weights, self._cells, self.parallel, self.threads), self._lock)
+            return self._loop
+
+    def forget(self) -> None:
+        with self._open():
+            if self._loop:
+                self._loop.slots.clear()
+
+    def close(self) -> None:
+        """Frees the model, once the step that another thread may be in has ended."""
+        with self._lock:
+            if self._loop:
+                self._loop.close()
+            self._loop = None
+            self._capturer.close()
+            self.weights.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _collect(
+        self, tree: PrefixTree, links: Links, layers: list[int], sums: Array, advance: Callable[[int], object]
+    ) -> None:
+        with self._open():
+            self._capturer.collect(tree, links, layers, sums, advance)
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if not self.weights.close.alive:
+                raise Error("The model is closed.")
+            yield
+
+    @contextmanager
+    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
+        try:
+            self.loop.add(jobs)
+            yield
+        finally:
+            for job in jobs:
+                job.finished = True
+
+    def _wait(self, jobs: Sequence[Job]) -> None:
+        loop = self.loop
+        for job in jobs:
+            loop.run_until(lambda job=job: job.finished or not job.wanted)  # type: ignore[misc]
+            if job.fault:
+                raise job.fault
+
+    def _encode(self, prompt: Prompt, system: str | None, raw: bool) -> list[int]:
+        if raw and (system is not None or not isinstance(prompt, str)):
+            raise Error("A raw prompt is one text, with no messages and no system prompt.")
+        with self._open():
+            tokens = self.tokenizer.encode(str(prompt)) if raw else self.tokenizer.encode_chat(prompt, system)
+        self._check_length(len(tokens))
+        return tokens
+
+    def _check_length(self, tokens: int) -> None:
+        if not 0 < tokens <= self.context_length:
+            remedy = "Raise it with -c" if self._cells < self.weights.trained_length else "The model reads no more"
+            raise Error(f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}.")
+
+    def _generation(
+        self, prompt: Prompt, steer: Steer, system: str | None, raw: bool, watch: Sequence[Reading], sampling: Sampling
+    ) -> Generation:
+        options = with_defaults(sampling)
+        tokens = self._encode(prompt, system, raw)
+        for reading in watch:
+            self.shape.check(Vector({reading.layer: reading.direction}), "reading")
+        sampler = Sampler(options, self.weights.vocabulary_size, tokens)
+        rules = self._rules(steer, prompt, system, raw)
+        return Generation(tokens, rules, watch, options, self.tokenizer, sampler, self.context_length - len(tokens) + 1)
+
+    def _scoring(self, prompt: Tokens, continuation: Tokens, rules: list[Rule]) -> Scoring:
+        self._check_length(len(prompt))
+        self._check_length(len(prompt) + len(continuation))
+        return Scoring(prompt, continuation, rules)
+
+    def _rules(
+        self, steer: Steer, prompt: Prompt | None = None, system: str | None = None, raw: bool = False
+    ) -> list[Rule]:
+        rules = []
+        for part in flatten(steer):
+            if isinstance(part, Rule):
+                self.shape.check_rule(part)
+                rules.append(part)
+            elif prompt is None:
+                raise Error("A Contrast needs the text of a prompt. `contrast_rules` turns it into rules for one.")
+            else:
+                rules += self.contrast_rules(part, prompt, system, raw)
+        return rules
+
+    def contrast_rules(self, contrast: Contrast, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[Rule]:
+        """What a Contrast does to this prompt. The reply keeps the difference found at the prompt's last token."""
+        versions: Sequence[Prompt]
+        if raw:
+            versions = contrast.versions(str(prompt))
+        else:
+            messages = conversation(prompt)
+            turn = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+            versions = [
+                [*messages[:turn], {**messages[turn], "content": text}, *messages[turn + 1 :]]
+                for text in contrast.versions(messages[turn]["content"])
+            ]
+        positive, negative = (self._encode(version, system, raw) for version in versions)
+        layers = sorted(set(self.shape.layers(contrast.layers or range(0, self.shape.blocks, 2))))
+        last = min(contrast.last, len(positive), len(negative), PASS_ROWS // 2)
+        with self._open():
+            shifts = self._capturer.contrast(positive, negative, last, contrast.strength, layers)
+        return [
+            Rule(Vector(dict(zip(layers, shift, strict=True))), when=When(step, step + 1) if step else "reply")
+            for step, shift in enumerate(shifts, 1 - last)
+        ]
+
+
+class _Branches:
+    def __init__(self, jobs: list[Scoring], wait: Callable[[list[Scoring]], None], check: Callable[[int], None]) -> None:
+        self._jobs = jobs
+        self._wait = wait
+        self._check_length = check
+
+    def logits(self) -> Array:
+        self._wait(self._jobs)
+        return np.stack([job.logits[-1] for job in self._jobs])
+
+    def extend(self, tokens: Sequence[int | None]) -> None:
+        for job, token in zip(self._jobs, tokens, strict=True):
+            if token is None:
+                job.finished = True
+            else:
+                self._check_length(len(job.tokens) + 1)
+                job.logits.clear()
+                job.tokens.append(token)
+                job.wanted = True

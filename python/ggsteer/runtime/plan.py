@@ -1,0 +1,82 @@
+"""Rules, turned into the tap's terms and a strength for each token."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from ..steering import ALWAYS, Gate, Reading, Rule, unit
+from . import _tap
+from .context import Doses
+
+# Equal terms are one object, so comparing doses tells whether a cached token was steered the same way.
+_terms: WeakValueDictionary[object, _tap.Term] = WeakValueDictionary()
+
+
+def gauge_of(reading: Reading) -> _tap.Gauge:
+    return _tap.Gauge(reading.layer, reading.direction, reading.bias)
+
+
+def _term(rule: Rule, layers: list[int], gate: Gate | None = None) -> _tap.Term:
+    confines = rule.operator not in ("add", "piecewise")
+    bounds = tuple(rule.bounds(layer) if confines else (0.0, 0.0) for layer in layers)
+    gauge = condition = None
+    if gate:
+        reading, sign = gate.reading, -1.0 if gate.below else 1.0
+        direction, bias = sign * reading.direction, sign * (reading.bias - gate.threshold)
+        gauge, condition = _tap.Gauge(reading.layer, direction, bias), (reading.layer, direction.tobytes(), bias)
+    operator = _tap.Operator["confine" if confines else rule.operator]
+    key = (rule.vector.digest, tuple(layers), operator, bounds, rule.keep_norm, condition)
+    term = _terms.get(key)
+    if term is None:
+        directions = rule.vector.directions
+        edits = {
+            layer: (unit(directions[layer]) if confines else directions[layer], *bound)
+            for layer, bound in zip(layers, bounds, strict=True)
+        }
+        term = _terms[key] = _tap.Term(operator, edits, rule.keep_norm, gauge)
+    return term
+
+
+class _Part:
+    """One rule of one sequence."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.timing = rule.timing
+        layers = rule.vector.layers
+        self.whole = _term(rule, layers)
+        self.gate_open: bool | None = None  # not read yet
+        if rule.gate:
+            shallow = [layer for layer in layers if layer < rule.gate.reading.layer]
+            self.shallow = _term(rule, shallow)
+            self.gated = _term(rule, layers[len(shallow) :], rule.gate)
+
+    def doses(self, step: int, factor: float) -> Doses:
+        strength = self.rule.strength * factor * self.timing.factor(step)
+        gate = self.rule.gate
+        if gate is None or (gate.latch and self.gate_open):
+            return ((self.whole, strength),) if strength else ()
+        if gate.latch and (step < 0 or self.gate_open is False):
+            return ()
+        return ((self.gated, strength), (self.shallow, strength)) if self.gate_open else ((self.gated, strength),)
+
+
+class Plan:
+    """The steering of one sequence."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._parts = [_Part(rule) for rule in rules]
+        self.factor = 1.0  # multiplies every strength
+        self.is_gated = any(rule.gate for rule in rules)
+        self._is_constant = not self.is_gated and all(rule.timing == ALWAYS for rule in rules)
+
+    def doses(self, steps: range) -> list[Doses]:
+        if self._is_constant and len(steps) > 1:
+            return self.doses(steps[:1]) * len(steps)
+        return [tuple(dose for part in self._parts for dose in part.doses(step, self.factor)) for step in steps]
+
+    def observe(self, doses: Doses, open_gates: list[bool]) -> None:
+        """Takes note of what the gates read at the newest token."""
+        read = {term: is_open for (term, _), is_open in zip(doses, open_gates, strict=True)}
+        for part in self._parts:
+            if part.rule.gate and part.gated in read and not (part.rule.gate.latch and part.gate_open is not None):
+                part.gate_open = read[part.gated]

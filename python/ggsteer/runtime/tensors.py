@@ -1,0 +1,70 @@
+"""Single tensors of a model's file, read by ggml itself: gguf-py takes seconds just to open one."""
+
+import ctypes
+import os
+import re
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from ..errors import Error
+from .native import Quiet, function
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_F32 = 0
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_values", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
+def shard_names(name: str) -> list[str]:
+    """All the parts of a split model, given any one."""
+    match = SHARD.search(name)
+    if not match:
+        return [name]
+    return [f"{name[: match.start()]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
+
+
+class Tensors:
+    def __init__(self, model: Path) -> None:
+        self._places: dict[str, tuple[str, int, int, int]] = {}
+        for shard in shard_names(str(model)):
+            with Quiet() as log:
+                file = function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)(os.fsencode(shard), _InitParams(True))
+            if not file:
+                raise Error(f"Cannot read {shard}: {log.reason}.")
+            start = function("gguf_get_data_offset", c_size_t, c_void_p)(file)
+            columns = {"name": c_char_p, "offset": c_size_t, "size": c_size_t, "type": c_int}
+            getters = [function(f"gguf_get_tensor_{name}", result, c_void_p, c_int64) for name, result in columns.items()]
+            for index in range(function("gguf_get_n_tensors", c_int64, c_void_p)(file)):
+                name, offset, size, kind = (get(file, index) for get in getters)
+                self._places[name.decode(errors="replace")] = shard, start + offset, size, kind
+            function("gguf_free", None, c_void_p)(file)
+
+    def read(self, name: str) -> Array | None:
+        """As flat float32, or None if the model has no such tensor."""
+        if name not in self._places:
+            return None
+        shard, offset, size, kind = self._places[name]
+        raw = np.fromfile(shard, np.uint8, size, offset=offset)
+        if kind == _F32:
+            return raw.view(np.float32)
+        traits = function("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(kind).contents
+        values = np.empty(size // traits.block_bytes * traits.block_values, np.float32)
+        traits.to_float(raw.ctypes.data, values.ctypes.data, len(values))
+        return values

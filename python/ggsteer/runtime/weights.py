@@ -1,0 +1,124 @@
+"""A model that llama.cpp has loaded, and its vocabulary."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from ggsteer_convert import Array
+from ggsteer_convert.files import check_gguf_magic
+
+from ..errors import Error
+from ..shape import Shape
+from ..tokenizer import Tokenizer
+from . import devices
+from .native import Quiet, ggml
+from .tensors import Tensors, shard_names
+
+
+class Weights:
+    def __init__(self, pointer: Any, path: Path, on_device: bool) -> None:
+        """Borrows a model that someone else will free."""
+        self.pointer = pointer
+        self.path = path
+        self.on_device = on_device
+        self.vocabulary = llama_cpp.llama_model_get_vocab(pointer)
+        self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
+        self.trained_length: int = llama_cpp.llama_model_n_ctx_train(pointer)
+        self.is_recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(pointer)
+        self.shape = Shape(
+            self.field("general.name") or path.stem,
+            self.field("general.architecture") or "",
+            llama_cpp.llama_model_n_layer(pointer),
+            llama_cpp.llama_model_n_embd(pointer),
+            partial(_final_norm, path.absolute()),
+        )
+        self.close: Any = lambda: None
+
+    @classmethod
+    def load(cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False) -> "Weights":
+        shards = [Path(name) for name in shard_names(str(path))]
+        for shard in shards:
+            check_gguf_magic(shard, "a model")
+        ggml()
+        chosen = devices.remote(rpc) + devices.local_gpus()
+        device_list = (ctypes.c_void_p * (len(chosen) + 1))(*chosen)
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        params.vocab_only = vocabulary_only
+        if rpc:
+            params.devices = ctypes.cast(device_list, ctypes.c_void_p)
+        with Quiet() as log:
+            pointer = llama_cpp.llama_model_load_from_file(os.fsencode(shards[0]), params)
+        if not pointer and "'controlvector'" in log.reason:
+            raise Error(f"{path} is a control vector, not a model. Give it to --steer.")
+        if not pointer:
+            raise Error(f"llama.cpp cannot load {path}: {log.reason}.")
+        weights = cls(pointer, shards[0], on_device=bool(chosen))
+        weights.close = weakref.finalize(weights, _free, pointer)
+        return weights
+
+    def field(self, key: str) -> str | None:
+        """A value of the file's metadata. `{}` stands for the architecture."""
+        value = ctypes.create_string_buffer(1024)
+        name = key.format(self.shape.architecture) if "{}" in key else key
+        found = llama_cpp.llama_model_meta_val_str(self.pointer, name.encode(), value, len(value)) >= 0
+        return value.value.decode(errors="replace") if found else None
+
+
+def _free(pointer: Any) -> None:
+    with Quiet():
+        llama_cpp.llama_model_free(pointer)
+
+
+def _final_norm(path: Path) -> Array | None:
+    return Tensors(path).read("output_norm.weight")
+
+
+class Vocabulary(Tokenizer):
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        template = llama_cpp.llama_model_chat_template(weights.pointer, None)
+        self.template = template.decode(errors="replace") if template else None
+        bos, eos = llama_cpp.llama_vocab_bos(self._pointer), llama_cpp.llama_vocab_eos(self._pointer)
+        self.bos = bos if bos >= 0 else None
+        self.eos = eos if eos >= 0 else None
+        self.adds_bos = llama_cpp.llama_vocab_get_add_bos(self._pointer)
+
+    @property
+    def _pointer(self) -> Any:
+        if not getattr(self._weights.close, "alive", True):
+            raise Error("The model is closed.")
+        return self._weights.vocabulary
+
+    def _split(self, text: str) -> list[int]:
+        encoded = text.encode()
+        room = 3 * len(encoded) + 8  # SentencePiece can spell one space with three byte tokens
+        tokens = (llama_cpp.llama_token * room)()
+        count = llama_cpp.llama_tokenize(self._pointer, encoded, len(encoded), tokens, room, False, True)
+        return tokens[:count]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        self.check(token)
+        piece = ctypes.create_string_buffer(64)
+        while (size := llama_cpp.llama_token_to_piece(self._pointer, token, piece, len(piece), 0, True)) < 0:
+            piece = ctypes.create_string_buffer(-size)
+        return piece.raw[:size]
+
+    def is_control(self, token: int) -> bool:
+        return llama_cpp.llama_vocab_is_control(self._pointer, token)
+
+    def ends_reply(self, token: int) -> bool:
+        return llama_cpp.llama_vocab_is_eog(self._pointer, token)
+
+    def check(self, token: int) -> None:
+        if not 0 <= token < self._weights.vocabulary_size:
+            raise Error(f"The model's tokens are 0 to {self._weights.vocabulary_size - 1}, not {token}.")

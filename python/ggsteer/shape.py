@@ -1,0 +1,72 @@
+"""Which model a back end runs, and whether a vector fits it."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from .errors import Error, warn
+from .steering import Rule
+from .vector import Facts, Vector
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    architecture: str
+    blocks: int
+    width: int
+    final_norm: Callable[[], Array | None] = field(repr=False, compare=False)
+    _warned: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    @cached_property
+    def identity(self) -> str | None:
+        """A hash of the final norm's weights, which training changes and quantizing does not."""
+        import ml_dtypes
+
+        weights = self.final_norm()
+        if weights is None:
+            return None
+        return hashlib.sha256(weights.astype(np.float32).astype(ml_dtypes.bfloat16).tobytes()).hexdigest()[:16]
+
+    def facts(self) -> Facts:
+        return Facts(self.name, self.identity, self.blocks, self.architecture)
+
+    def layers(self, wanted: Iterable[int] | None) -> list[int]:
+        layers = list(range(self.blocks) if wanted is None else wanted)
+        for layer in layers or [None]:
+            if not isinstance(layer, Integral) or not 0 <= layer < self.blocks:
+                raise Error(f"{self.name} has the layers 0 to {self.blocks - 1}, not {layer}.")
+        return [int(layer) for layer in layers]
+
+    def check(self, vector: Vector, kind: str = "vector") -> None:
+        facts = vector.facts
+        origin = f" It was made for {facts.model}." if facts.model else ""
+        if vector.width != self.width:
+            raise Error(f"The {kind} is {vector.width} wide, but {self.name} is {self.width} wide.{origin}")
+        if vector.layers[-1] >= self.blocks:
+            raise Error(f"The {kind} has a layer {vector.layers[-1]}, but {self.name} ends at {self.blocks - 1}.{origin}")
+        if facts.model_blocks not in (None, self.blocks):
+            raise Error(f"The {kind} is for a model of {facts.model_blocks} blocks; {self.name} has {self.blocks}.{origin}")
+        if facts.model_id and self.identity not in (None, facts.model_id):
+            self._warn_once(facts.model_id, f"The {kind} was made for another model ({facts.model}) of the same shape.")
+
+    def check_rule(self, rule: Rule) -> None:
+        self.check(rule.vector)
+        if rule.gate:
+            self.check(Vector({rule.gate.reading.layer: rule.gate.reading.direction}), "gate's reading")
+        facts = rule.vector.facts
+        usable = facts.usable_range
+        if usable and rule.operator == "add" and not usable[0] - 1e-6 <= rule.strength <= usable[1] + 1e-6:
+            message = f"Strength {rule.strength:g} is outside the range that stayed fluent, {usable[0]:.2g} to {usable[1]:.2g}."
+            self._warn_once(rule.vector.digest, message)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            warn(message)
+            self._warned.add(topic)

@@ -1,0 +1,199 @@
+"""Rules for applying a vector: the operator, the strength, when, and on what condition."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from .errors import Error, finite
+from .vector import Vector, spell_layers
+
+Operator: TypeAlias = Literal["add", "remove", "clamp", "cap", "floor", "piecewise"]
+
+
+@dataclass(frozen=True)
+class When:
+    """The steps that a rule acts on. Step 0 is the prompt's last token, which yields the reply's first."""
+
+    start: float = -math.inf
+    stop: float = math.inf
+    ramp_steps: int = 0
+    ramp_from: float = 1.0
+    ramp_to: float = 1.0
+
+    @classmethod
+    def first(cls, tokens: int) -> "When":
+        """Only the first `tokens` of the reply."""
+        return cls(0, _count(tokens))
+
+    @classmethod
+    def ramp(cls, tokens: int, start: float = 0.0, end: float = 1.0) -> "When":
+        """`start` times the strength in the prompt, reaching `end` times it `tokens` into the reply."""
+        return cls(ramp_steps=_count(tokens), ramp_from=finite(start, "A ramp"), ramp_to=finite(end, "A ramp"))
+
+    def factor(self, step: int) -> float:
+        if not self.start <= step < self.stop:
+            return 0.0
+        if step >= self.ramp_steps:
+            return self.ramp_to
+        return self.ramp_from + (self.ramp_to - self.ramp_from) * max(step, 0) / (self.ramp_steps or 1)
+
+
+ALWAYS = When()
+_NAMED_TIMES = {"always": ALWAYS, "prompt": When(stop=1), "reply": When(start=0)}
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """A number read from one layer at each token: `hidden @ direction + bias`."""
+
+    layer: int
+    direction: Array
+    bias: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "direction", Vector({self.layer: self.direction}).directions[self.layer])
+        finite(self.bias, "A reading's bias")
+
+    @classmethod
+    def along(cls, vector: Vector, layer: int | None = None) -> "Reading":
+        """The projection onto the vector's unit direction at `layer`, by default its middle one."""
+        layer = vector.layers[len(vector.layers) // 2] if layer is None else layer
+        if layer not in vector.directions:
+            raise Error(f"The vector has no layer {layer}, only {spell_layers(vector.layers)}.")
+        return cls(layer, unit(vector.directions[layer]))
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Lets a rule act only while a reading is above, or below, a threshold.
+
+    The reading's layer and deeper ones obey it on the same token. Shallower ones have already run by then, so they
+    follow one token later, and not in the prompt. With `latch`, the prompt's last token decides for the whole reply.
+    """
+
+    reading: Reading
+    threshold: float = 0.0
+    _: KW_ONLY
+    below: bool = False
+    latch: bool = False
+
+    def __post_init__(self) -> None:
+        finite(self.threshold, "A gate's threshold")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One vector and how to apply it. docs/steering.md gives each operator's formula."""
+
+    vector: Vector
+    strength: float = 1.0
+    _: KW_ONLY
+    operator: Operator = "add"
+    value: float | Mapping[int, float] = 0.0  # for clamp, cap and floor: one for all layers, or one for each
+    keep_norm: bool = False
+    when: When | Literal["always", "prompt", "reply"] = "always"
+    gate: Gate | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vector, Vector):
+            raise Error(f"A rule needs a Vector, not {self.vector!r}.")
+        finite(self.strength, "A strength")
+        if self.operator not in get_args(Operator):
+            raise Error(f"There is no operator {self.operator!r}; there are {', '.join(get_args(Operator))}.")
+        if not isinstance(self.when, When) and self.when not in _NAMED_TIMES:
+            raise Error(f"`when` is a When or one of {', '.join(_NAMED_TIMES)}, not {self.when!r}.")
+        for layer in self.vector.layers if isinstance(self.value, Mapping) else self.vector.layers[:1]:
+            self.bounds(layer)
+
+    @property
+    def timing(self) -> When:
+        return self.when if isinstance(self.when, When) else _NAMED_TIMES[self.when]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it adds one fixed vector everywhere, as stock llama.cpp can."""
+        return self.operator == "add" and self.timing == ALWAYS and not self.keep_norm and self.gate is None
+
+    def bounds(self, layer: int) -> tuple[float, float]:
+        """Where remove, clamp, cap and floor keep the projection."""
+        value = self.value.get(layer) if isinstance(self.value, Mapping) else self.value
+        value = 0.0 if self.operator == "remove" else finite(value, f"The value for layer {layer}")
+        return -math.inf if self.operator == "cap" else value, math.inf if self.operator == "floor" else value
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Steering worked out for each prompt, from a positive and a negative version of it.
+
+    Each version is a text with `{prompt}` where the prompt goes; without that, the text follows the prompt.
+    """
+
+    positive: str
+    negative: str
+    strength: float = 0.2
+    _: KW_ONLY
+    layers: Sequence[int] | None = None  # every second one by default
+    last: int = 8  # how many of the prompt's last tokens get their own difference
+
+    def __post_init__(self) -> None:
+        finite(self.strength, "A strength")
+        _count(self.last)
+
+    def versions(self, prompt: str) -> list[str]:
+        sides = (self.positive, self.negative)
+        return [side.replace("{prompt}", prompt) if "{prompt}" in side else f"{prompt} {side}" for side in sides]
+
+
+Steer: TypeAlias = Vector | Rule | Contrast | Iterable["Steer"] | None
+
+
+def flatten(steer: Steer) -> list[Rule | Contrast]:
+    if steer is None:
+        return []
+    if isinstance(steer, Vector):
+        return [Rule(steer, operator="remove" if steer.facts.operator == "remove" else "add")]
+    if isinstance(steer, Rule | Contrast):
+        return [steer]
+    if isinstance(steer, str | bytes) or not isinstance(steer, Iterable):
+        raise Error(f"Steer with a Vector, a Rule or a list of them, not {steer!r}. `ggsteer.rule` looks up names.")
+    return [rule for part in steer for rule in flatten(part)]
+
+
+def rules_of(steer: Steer) -> list[Rule]:
+    parts = flatten(steer)
+    rules = [part for part in parts if isinstance(part, Rule)]
+    if len(rules) < len(parts):
+        raise Error("A Contrast needs the text of a prompt, which is not at hand here.")
+    return rules
+
+
+def scaled(steer: Steer, factor: float) -> list[Rule | Contrast]:
+    return [replace(rule, strength=rule.strength * finite(factor, "A strength")) for rule in flatten(steer)]
+
+
+def plain_sum(steer: Steer, user: str) -> Vector | None:
+    """The one vector that `steer` amounts to, for a `user` that can only add."""
+    total = None
+    for rule in rules_of(steer):
+        if not rule.is_plain:
+            raise Error(f"{user} can only add a fixed vector. Other operators, times and gates need `ggsteer.load`.")
+        part = rule.vector * rule.strength
+        total = part if total is None else total + part
+    return total
+
+
+def unit(direction: Array) -> Array:
+    """Along the last axis. Zero stays zero."""
+    norm = np.linalg.norm(direction, axis=-1, keepdims=True)
+    return direction / np.where(norm > 0, norm, 1)
+
+
+def _count(tokens: int) -> int:
+    if not isinstance(tokens, int) or tokens < 1:
+        raise Error(f"A number of tokens must be a whole number above 0, not {tokens!r}.")
+    return tokens

@@ -1,0 +1,1 @@
+"""From a sentence or a data set to a calibrated vector."""
