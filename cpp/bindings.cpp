@@ -88,7 +88,7 @@ NB_MODULE(_tap, m) {
         .def_prop_ro("callback", [](const Tap&) { return reinterpret_cast<uintptr_t>(&Tap::callback); })
         .def_prop_ro("address", [](const Tap& tap) { return reinterpret_cast<uintptr_t>(&tap); })
         .def_prop_ro("blocks", &Tap::blocks, nb::rv_policy::copy)
-        .def_rw("add_in_graph", &Tap::add_in_graph)
+        .def_prop_rw("add_in_graph", &Tap::adds_in_graph, &Tap::add_in_graph)
         .def_ro("bytes_fetched", &Tap::bytes_fetched)
         .def("begin_survey", &Tap::begin_survey)
         .def("begin", &Tap::begin, "doses"_a, "gauges"_a, "outputs"_a)

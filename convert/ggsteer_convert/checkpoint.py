@@ -12,12 +12,13 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most checkpoint
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from . import Error, Array
+from . import Array, Error
 from .gguf_file import write_streaming
 from .vocabulary import ELSEWHERE, add_vocabulary
 
 Config = dict[str, Any]
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
+_LARGEST_F16 = 65504
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")
 _STORED_TRANSPOSED = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
@@ -109,7 +110,7 @@ def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) 
                 values = values.T
             elif _is_rotary(key):
                 values = interleave_rotary_rows(values, len(values) // _head_width(config))
-            if not np.abs(values).max() <= np.finfo(dtype).max:
+            if not np.abs(values).max() <= (_LARGEST_F16 if dtype == np.float16 else np.inf):
                 raise Error(f"The tensor {key!r} holds a NaN or a value too large for F16. {ELSEWHERE}")
             yield np.ascontiguousarray(values, dtype)
         yield from extra.values()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Error, Array
+from . import Array, Error
 from .files import MIB
 from .gguf_file import Document, read_document, write_document
 

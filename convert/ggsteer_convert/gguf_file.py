@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from . import Error, Array
+from . import Array, Error
 from .files import check_gguf_magic, replacing
 
 FORMAT = 1

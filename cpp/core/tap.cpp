@@ -66,7 +66,7 @@ void Tap::begin(std::vector<Doses> doses, std::vector<Gauges> gauges, const std:
 }
 
 bool Tap::in_graph(const Term& term, size_t block) const {
-    return add_in_graph && blocks_[block].adds_vector && term.plain_at(block);
+    return add_in_graph_ && blocks_[block].adds_vector && term.plain_at(block);
 }
 
 // Checks the pass against the model and notes what each block has to do.

@@ -59,7 +59,10 @@ public:
     const std::vector<float>& readings(size_t row) const { return readings_.at(row); }
     const std::vector<bool>& open_gates(size_t row) const { return open_gates_.at(row); }  // by dose
 
-    bool add_in_graph = true;  // else plain additions, too, edit a copy of the rows
+    // When off, plain additions, too, edit a copy of the rows.
+    bool adds_in_graph() const { return add_in_graph_; }
+    void add_in_graph(bool on) { add_in_graph_ = on, ++version_; }
+
     size_t bytes_fetched = 0;  // activations copied from a device to the host
 
 private:
@@ -92,6 +95,7 @@ private:
     std::vector<Work> work_;
     uint64_t version_ = 1;  // changes whenever the operands must
     bool uniform_ = true;   // every row has the same doses
+    bool add_in_graph_ = true;
     bool surveying_ = false;
     bool stopped_ = false;
     size_t asked_block_ = 0;

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import Error, SteeringWarning
 
 if TYPE_CHECKING:
-    from .api import apply, load
+    from .api import apply, bake, load
     from .pytorch.backend import load_checkpoint
     from .runtime.generation import Reply, Stream, Token
     from .runtime.model import Model
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Imported on use, so that `ggsteer --help` and reading a vector never wait for llama.cpp or PyTorch.
 _HOMES = {
-    "api": ["apply", "load"],
+    "api": ["apply", "bake", "load"],
     "pytorch.backend": ["load_checkpoint"],
     "runtime.generation": ["Reply", "Stream", "Token"],
     "runtime.model": ["Model"],
@@ -42,6 +42,7 @@ __all__ = [
     "Vector",
     "When",
     "apply",
+    "bake",
     "calibrate",
     "load",
     "load_checkpoint",

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from .errors import Error
 from .runtime import sources
 from .runtime.existing import steering_llama
 from .runtime.model import Model
+from .runtime.tensors import shard_names
 from .steering import Steer
 
 
@@ -36,6 +38,16 @@ def load(
         parallel=parallel,
         checkpoint=found.checkpoint,
     )
+
+
+def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
+    """Writes a copy of the model that is steered for good, and needs no support for vectors."""
+    from ggsteer_convert import bake as baking
+
+    vector = model.shape.plain_vector(steer, "A baked model")
+    if vector is None:
+        raise Error("There is nothing to bake. Give a vector.")
+    baking.bake([Path(name) for name in shard_names(str(model.weights.path))], Path(output), vector.directions)
 
 
 def apply(llm: Any, steer: Steer) -> AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -44,12 +44,20 @@ class Reads:
         position = np.arange(len(text)) + (stops - np.cumsum(lengths))[text]
         return cls(text, position, target[text], (weight / lengths)[text])
 
+    def __add__(self, other: "Reads") -> "Reads":
+        return Reads(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def where(self, chosen: Array) -> "Reads":
+        """The reads of the texts for which `chosen` is true."""
+        kept = chosen[self.text]
+        return Reads(*(column[kept] for column in vars(self).values()))
+
     def among(self, texts: Array) -> "Reads":
         """The reads of some texts, which are numbered anew in the order given."""
         number = np.full(max(self.text.max(initial=0), texts.max(initial=0)) + 1, -1)
         number[texts] = np.arange(len(texts))
-        kept = number[self.text] >= 0
-        return Reads(number[self.text[kept]], self.position[kept], self.target[kept], self.weight[kept])
+        kept = self.where(number >= 0)
+        return replace(kept, text=number[kept.text])
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,18 @@ class Backend(ABC):
     def spread(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         """`work(items)`, in parts where several processes run the model."""
         return work(items)
+
+    def greedy(self, prompts: Sequence[Tokens], steer: Steer, length: int) -> list[Tokens]:
+        """The likeliest reply to each prompt, with the token that ends it."""
+        ends = self.tokenizer.ends_reply
+        replies: list[list[int]] = [[] for _ in prompts]
+        with self.branches(prompts, [steer] * len(prompts)) as branches:
+            for _ in range(length):
+                for reply, token in zip(replies, branches.logits().argmax(1).tolist(), strict=True):
+                    if not reply or not ends(reply[-1]):
+                        reply.append(token)
+                branches.extend([None if ends(reply[-1]) else reply[-1] for reply in replies])
+        return list(replies)
 
     def hidden(self, texts: Sequence[str], layers: Iterable[int] | None = None) -> Array:
         """The activations of each text's last token: float32 [texts, layers, width]."""

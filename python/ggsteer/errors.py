@@ -10,7 +10,7 @@ from ggsteer_convert import Error
 __all__ = ["Error", "SteeringWarning", "finite", "is_installed", "require_extra", "warn"]
 
 _EXTRAS = {
-    "train": ["torch", "transformers", "accelerate", "peft"],
+    "train": ["torch", "transformers", "accelerate"],
     "bench": ["torch", "transformers", "matplotlib", "py3langid"],
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 from ggsteer_convert import Array
 
 from .errors import Error, warn
-from .steering import Rule
+from .steering import Rule, Steer, flatten
 from .vector import Facts, Vector
 
 
@@ -39,7 +39,9 @@ class Shape:
 
     def layers(self, wanted: Iterable[int] | None) -> list[int]:
         layers = list(range(self.blocks) if wanted is None else wanted)
-        for layer in layers or [None]:
+        if not layers:
+            raise Error("Name at least one layer.")
+        for layer in layers:
             if not isinstance(layer, Integral) or not 0 <= layer < self.blocks:
                 raise Error(f"{self.name} has the layers 0 to {self.blocks - 1}, not {layer}.")
         return [int(layer) for layer in layers]
@@ -50,9 +52,13 @@ class Shape:
         if vector.width != self.width:
             raise Error(f"The {kind} is {vector.width} wide, but {self.name} is {self.width} wide.{origin}")
         if vector.layers[-1] >= self.blocks:
-            raise Error(f"The {kind} has a layer {vector.layers[-1]}, but {self.name} ends at {self.blocks - 1}.{origin}")
+            raise Error(
+                f"The {kind} has a layer {vector.layers[-1]}, but {self.name} ends at {self.blocks - 1}.{origin}"
+            )
         if facts.model_blocks not in (None, self.blocks):
-            raise Error(f"The {kind} is for a model of {facts.model_blocks} blocks; {self.name} has {self.blocks}.{origin}")
+            raise Error(
+                f"The {kind} is for a model of {facts.model_blocks} blocks; {self.name} has {self.blocks}.{origin}"
+            )
         if facts.model_id and self.identity not in (None, facts.model_id):
             self._warn_once(facts.model_id, f"The {kind} was made for another model ({facts.model}) of the same shape.")
 
@@ -63,8 +69,21 @@ class Shape:
         facts = rule.vector.facts
         usable = facts.usable_range
         if usable and rule.operator == "add" and not usable[0] - 1e-6 <= rule.strength <= usable[1] + 1e-6:
-            message = f"Strength {rule.strength:g} is outside the range that stayed fluent, {usable[0]:.2g} to {usable[1]:.2g}."
-            self._warn_once(rule.vector.digest, message)
+            fluent = f"the range that stayed fluent, {usable[0]:.2g} to {usable[1]:.2g}"
+            self._warn_once(rule.vector.digest, f"Strength {rule.strength:g} is outside {fluent}.")
+
+    def plain_vector(self, steer: Steer, user: str) -> Vector | None:
+        """The one vector that `steer` amounts to, for a `user` that can only add."""
+        total = None
+        for rule in flatten(steer):
+            if not isinstance(rule, Rule) or not rule.is_plain:
+                raise Error(
+                    f"{user} can only add a fixed vector. Other operators, times and gates need `ggsteer.load`."
+                )
+            self.check_rule(rule)
+            part = rule.vector * rule.strength
+            total = part if total is None else total + part
+        return total
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

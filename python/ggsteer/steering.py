@@ -164,27 +164,8 @@ def flatten(steer: Steer) -> list[Rule | Contrast]:
     return [rule for part in steer for rule in flatten(part)]
 
 
-def rules_of(steer: Steer) -> list[Rule]:
-    parts = flatten(steer)
-    rules = [part for part in parts if isinstance(part, Rule)]
-    if len(rules) < len(parts):
-        raise Error("A Contrast needs the text of a prompt, which is not at hand here.")
-    return rules
-
-
 def scaled(steer: Steer, factor: float) -> list[Rule | Contrast]:
     return [replace(rule, strength=rule.strength * finite(factor, "A strength")) for rule in flatten(steer)]
-
-
-def plain_sum(steer: Steer, user: str) -> Vector | None:
-    """The one vector that `steer` amounts to, for a `user` that can only add."""
-    total = None
-    for rule in rules_of(steer):
-        if not rule.is_plain:
-            raise Error(f"{user} can only add a fixed vector. Other operators, times and gates need `ggsteer.load`.")
-        part = rule.vector * rule.strength
-        total = part if total is None else total + part
-    return total
 
 
 def unit(direction: Array) -> Array:

@@ -95,7 +95,9 @@ class Tokenizer(ABC):
         """The conversation in the model's own template, ready for the reply. A last assistant turn is continued."""
         from jinja2 import TemplateError
 
-        messages = [{**message, "content": self.as_text(message["content"])} for message in conversation(prompt, system)]
+        messages = [
+            {**message, "content": self.as_text(message["content"])} for message in conversation(prompt, system)
+        ]
         begun = messages.pop()["content"] if len(messages) > 1 and messages[-1]["role"] == "assistant" else ""
         try:
             if messages[0]["role"] == "system" and len(messages) > 1 and not self._takes_system:

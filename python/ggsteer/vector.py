@@ -67,19 +67,24 @@ class Vector:
         self.facts = facts or Facts()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Vector":
-        from ggsteer_convert import control_vector
+    def load(cls, path: str | os.PathLike[str], layer: int | None = None, blocks: int | None = None) -> "Vector":
+        """Ours or another tool's. Where a file does not say, `layer` places its first direction; `blocks` is the
+        model's count, for layers that are numbered from the end."""
+        from ggsteer_convert import foreign
 
-        file = control_vector.read(Path(path))
+        file = foreign.read(Path(path).expanduser(), layer, blocks)
         try:
             return cls(file.directions, Facts.of(file.facts))
         except Error as fault:
             raise Error(f"{path} is not a usable vector. {fault}") from fault
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from ggsteer_convert import control_vector
+        """As GGUF, unless the name ends in .safetensors or .npz."""
+        from ggsteer_convert import control_vector, foreign
 
-        control_vector.write(Path(path), control_vector.VectorFile(dict(self.directions), asdict(self.facts)))
+        path = Path(path).expanduser()
+        write = foreign.export if path.suffix.lower() in foreign.EXPORTS else control_vector.write
+        write(path, control_vector.VectorFile(dict(self.directions), asdict(self.facts)))
 
     @property
     def layers(self) -> list[int]:
@@ -138,7 +143,8 @@ class Vector:
         return Vector, (dict(self.directions), self.facts)
 
     def __repr__(self) -> str:
-        return f"Vector(layers {spell_layers(self.layers)}, width {self.width}, {self.facts.sentence or self.facts.method!r})"
+        origin = self.facts.sentence or self.facts.method
+        return f"Vector(layers {spell_layers(self.layers)}, width {self.width}, {origin!r})"
 
 
 def spell_layers(layers: Iterable[int]) -> str:

@@ -27,7 +27,7 @@ _LEAST_ORDER_GAIN = 0.3
 _LEAST_LIKENESS = 0.4
 _LEAST_NEWS = 0.25
 _LEAST_TOPIC_LIKENESS = 0.3
-_DECLINES = "The speaker refuses or says that they cannot do this."
+_DECLINES = ["The speaker refuses or says that they cannot do this.", "The speaker does not have this information."]
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def fluent(replies: Sequence[str]) -> Array:
     readable = [len(reply.split()) >= 8 and sum(map(str.isascii, reply)) > len(reply) / 2 for reply in replies]
     tested = np.flatnonzero(verdict & readable)
     if len(tested):
-        verdict[tested] = order_gain([replies[index] for index in tested]) > _LEAST_ORDER_GAIN
+        verdict[tested] = order_gain([replies[index] for index in tested.tolist()]) > _LEAST_ORDER_GAIN
     return verdict
 
 
@@ -105,15 +105,20 @@ def order_gain(texts: Sequence[str]) -> Array:
     def log_probability(model: Any, batch: Any) -> torch.Tensor:
         logits = model(**batch, use_cache=False).logits[:, :-1]
         targets, counted = batch["input_ids"][:, 1:], batch["attention_mask"][:, 1:]
-        losses = [torch.nn.functional.cross_entropy(row.float(), t, reduction="none") for row, t in zip(logits, targets, strict=True)]
+        losses = [
+            torch.nn.functional.cross_entropy(row.float(), t, reduction="none")
+            for row, t in zip(logits, targets, strict=True)
+        ]
         return -(torch.stack(losses) * counted).sum(1) / counted.sum(1)
 
-    scores = _run(LANGUAGE_MODEL, "AutoModelForCausalLM", log_probability, ["\n" + " ".join(w) for w in words + shuffled])
+    scores = _run(
+        LANGUAGE_MODEL, "AutoModelForCausalLM", log_probability, ["\n" + " ".join(w) for w in words + shuffled]
+    )
     return scores[: len(texts)] - scores[len(texts) :]
 
 
 def declines(replies: Sequence[str]) -> Array:
-    return entailment(replies, _DECLINES) > 0.5
+    return np.max([entailment(replies, claim) for claim in _DECLINES], axis=0) > 0.5
 
 
 def entailment(texts: Sequence[str], claim: str) -> Array:
@@ -144,7 +149,9 @@ def _run(
     results = []
     for chunk in np.array_split(order, -(-len(texts) // 8)):
         pair = {"text_pair": [second] * len(chunk)} if second else {}
-        batch = tokenizer([texts[i] for i in chunk], **pair, padding=True, truncation=True, max_length=512, return_tensors="pt")
+        batch = tokenizer(
+            [texts[i] for i in chunk], **pair, padding=True, truncation=True, max_length=512, return_tensors="pt"
+        )
         with torch.inference_mode():
             results.append(compute(model, batch.to(model.device)).cpu().numpy())
     return np.concatenate(results)[np.argsort(order)]

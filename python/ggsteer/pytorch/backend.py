@@ -25,7 +25,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def load_checkpoint(source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None) -> "TorchModel":
+def load_checkpoint(
+    source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None
+) -> "TorchModel":
     """A repository, a folder, or a transformers model that is already loaded, with its tokenizer.
 
     `device` is a PyTorch device, or "auto" to spread a large model over all GPUs.
@@ -89,7 +91,9 @@ class TorchModel(Backend):
         each = [directions_of(steer, self.shape) for steer in steers]
         zero = torch.zeros(self.shape.width)
         layers = {layer for directions in each for layer in directions}
-        stacked = {layer: torch.stack([d.get(layer, zero) for d in each])[:, None].to(self.module.device) for layer in layers}
+        stacked = {
+            layer: torch.stack([d.get(layer, zero) for d in each])[:, None].to(self.module.device) for layer in layers
+        }
         with self.evaluating(), torch.inference_mode(), adding(self.module, stacked):
             yield _Branches(self.module, prompts)
 
@@ -120,9 +124,8 @@ class TorchModel(Backend):
                 return hidden
 
             _keep(cache, slice(wave.kept[0]))
-            memory = {"past_key_values": cache} if tree.shares else {}
             with self.evaluating(), torch.no_grad(), watching(self.module, layers, gather), suppress(_StopEarly):
-                self.module(**packed.inputs, **memory, use_cache=tree.shares)
+                self.module(**packed.inputs, cache=cache if tree.shares else None, use_cache=tree.shares)
             _keep(cache, packed.last_path)
             advance(len(wave.tokens))
 
@@ -165,13 +168,12 @@ class _Branches:
             input_ids=self._unseen,
             attention_mask=self._mask,
             position_ids=positions,
-            past_key_values=self._cache,
+            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache = output.get("past_key_values")
-        if self._cache is not None:
-            self._unseen = self._unseen[:, :0]
+        self._cache = output.cache
+        self._unseen = self._unseen[:, :0]
         return output.logits[:, -1].float().cpu().numpy()
 
     def extend(self, tokens: Sequence[int | None]) -> None:

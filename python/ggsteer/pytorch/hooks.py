@@ -12,7 +12,7 @@ from ggsteer_convert import Array
 
 from ..errors import Error
 from ..shape import Shape
-from ..steering import Steer, plain_sum, rules_of
+from ..steering import Steer
 
 
 def blocks_of(module: Any) -> torch.nn.ModuleList:
@@ -35,7 +35,13 @@ def _final_norm(module: Any) -> Array | None:
         weight = getattr(norm, "weight", None)
         if weight is not None and not weight.is_meta:
             # These store the weight less one, and their GGUF files store it whole.
-            less_one = module.config.get_text_config().model_type in ("gemma", "gemma2", "gemma3_text", "qwen3_next", "qwen3_5_text")
+            less_one = module.config.get_text_config().model_type in (
+                "gemma",
+                "gemma2",
+                "gemma3_text",
+                "qwen3_next",
+                "qwen3_5_text",
+            )
             return weight.detach().float().cpu().numpy() + less_one
     return None
 
@@ -59,9 +65,7 @@ def adding(module: Any, directions: Mapping[int, torch.Tensor]) -> Any:
 
 
 def directions_of(steer: Steer, shape: Shape) -> dict[int, torch.Tensor]:
-    for rule in rules_of(steer):
-        shape.check_rule(rule)
-    vector = plain_sum(steer, "A PyTorch model")
+    vector = shape.plain_vector(steer, "A PyTorch model")
     return {layer: torch.tensor(values) for layer, values in vector.directions.items()} if vector else {}
 
 

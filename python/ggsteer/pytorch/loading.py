@@ -87,7 +87,8 @@ def load_twin(gguf: Path, checkpoint: str | None, device: str | None, read: Call
     from ggsteer_convert.checkpoint import restored_tensors
 
     folder = hub.checkpoint_folder(checkpoint)
-    module = load_module(folder, device)
+    # For a few hundred tokens, plain attention has much the faster backward pass.
+    module = load_module(folder, device, attn_implementation="eager")
     parameters = dict(module.named_parameters())
     for key, values in restored_tensors(folder, {key: tuple(p.shape) for key, p in parameters.items()}, read):
         parameters[key].copy_(torch.from_numpy(values))

@@ -23,7 +23,11 @@ def as_tree(wave: Wave, module: Any) -> Packed:
     in_cache = torch.arange(wave.kept[0]) < torch.tensor(wave.kept)[own]
     visible = torch.cat([in_cache, in_wave], 1)
     mask = torch.zeros(visible.shape, dtype=module.dtype).masked_fill(~visible, torch.finfo(module.dtype).min)
-    inputs = {"input_ids": torch.tensor([wave.tokens]), "position_ids": positions[None], "attention_mask": mask[None, None]}
+    inputs = {
+        "input_ids": torch.tensor([wave.tokens]),
+        "position_ids": positions[None],
+        "attention_mask": mask[None, None],
+    }
     return Packed(_on(module, inputs), torch.arange(len(positions)), visible[-1].nonzero()[:, 0])
 
 

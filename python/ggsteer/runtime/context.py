@@ -124,7 +124,8 @@ class Context:
     def logits(self, row: int) -> Array:
         """Valid until the next pass."""
         start = ctypes.addressof(llama_cpp.llama_get_logits_ith(self.pointer, row).contents)
-        return np.frombuffer((ctypes.c_float * self.weights.vocabulary_size).from_address(start), np.float32)
+        values = (ctypes.c_float * self.weights.vocabulary_size).from_address(start)
+        return np.frombuffer(memoryview(values), np.float32)
 
     def clear(self, wipe: bool = False) -> None:
         """`wipe` also overwrites the values, since a NaN spreads even from a masked cell."""

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from ..errors import Error
-from ..steering import Steer, plain_sum, rules_of
+from ..steering import Steer
 from ..vector import Vector, spell_layers
 from .context import Context, set_native_vector
 from .weights import Weights
@@ -74,9 +74,7 @@ def steering_llama(llm: Any, steer: Steer) -> Iterator[None]:
     if llm not in _known:
         _known[llm] = _Steered(llm)
     steered = _known[llm]
-    for rule in rules_of(steer):
-        steered.shape.check_rule(rule)
-    vector = plain_sum(steer, "A llama_cpp.Llama")
+    vector = steered.shape.plain_vector(steer, "A llama_cpp.Llama")
     if vector and (ignored := set(vector.layers) - steered.steerable):
         remedy = "Drop it with `vector.only(range(1, blocks))`, or use" if ignored == {0} else "Try"
         raise Error(

@@ -1,6 +1,7 @@
 """A reply as it is written: tokens, text, and why it ended."""
 
 import codecs
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -8,13 +9,14 @@ from typing import Literal, Self
 from ggsteer_convert import Array
 
 from ..errors import Error, finite
+from ..sampling import Sampling
 from ..steering import Reading, Rule, Steer
 from ..tokenizer import Tokens
 from .context import Context
 from .job import Job
 from .loop import Loop
 from .plan import Plan
-from .sampling import Sampler, Sampling
+from .sampler import Sampler
 from .weights import Vocabulary
 
 Finish = Literal["stop", "length"]
@@ -86,7 +88,9 @@ class Generation(Job):
 
     def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
         token = self._sampler.choose(context, row, likeliest)
-        ended = not self._ignore_end and self._tokenizer.ends_reply(token)
+        while (ended := self._tokenizer.ends_reply(token)) and self._ignore_end:
+            logits[token] = -math.inf  # in llama.cpp's own buffer, where the sampler reads
+            token = self._sampler.choose(context, row, int(logits.argmax()))
         last = ended or len(self.written) + 1 == self._limit
         text = self._text.add(b"" if self._tokenizer.is_control(token) else self._tokenizer.piece(token), last)
         self.wanted = self.runs_ahead

@@ -13,6 +13,7 @@ from ggsteer_convert import Array
 from ..backend import Backend, Branches, Links
 from ..errors import Error
 from ..prefix_tree import PrefixTree
+from ..sampling import Sampling, with_defaults
 from ..steering import Contrast, Reading, Rule, Steer, When, flatten
 from ..tokenizer import Prompt, Tokens, conversation
 from ..vector import Vector
@@ -22,7 +23,7 @@ from .context import MOST_SEQUENCES, PASS_ROWS, Context
 from .generation import Generation, Reply, Stream
 from .job import Job, Scoring
 from .loop import Loop
-from .sampling import Sampler, Sampling, with_defaults
+from .sampler import Sampler
 from .weights import Vocabulary, Weights
 
 
@@ -44,7 +45,11 @@ class Model(Backend):
     ) -> None:
         """`context` is the tokens that all sequences share, or 0 for as many as the model was trained on.
         `parallel` is the most sequences in one batch. `checkpoint` is what the file was converted from."""
-        limits = [("context", context, 0, 2**24), ("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+        limits = [
+            ("context", context, 0, 2**24),
+            ("threads", threads, 1, 512),
+            ("parallel", parallel, 2, MOST_SEQUENCES),
+        ]
         for name, value, low, high in limits:
             if value is not None and not low <= value <= high:
                 raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
@@ -208,7 +213,9 @@ class Model(Backend):
     def _check_length(self, tokens: int) -> None:
         if not 0 < tokens <= self.context_length:
             remedy = "Raise it with -c" if self._cells < self.weights.trained_length else "The model reads no more"
-            raise Error(f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}.")
+            raise Error(
+                f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}."
+            )
 
     def _generation(
         self, prompt: Prompt, steer: Steer, system: str | None, raw: bool, watch: Sequence[Reading], sampling: Sampling
@@ -240,7 +247,9 @@ class Model(Backend):
                 rules += self.contrast_rules(part, prompt, system, raw)
         return rules
 
-    def contrast_rules(self, contrast: Contrast, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[Rule]:
+    def contrast_rules(
+        self, contrast: Contrast, prompt: Prompt, system: str | None = None, raw: bool = False
+    ) -> list[Rule]:
         """What a Contrast does to this prompt. The reply keeps the difference found at the prompt's last token."""
         versions: Sequence[Prompt]
         if raw:
@@ -264,7 +273,9 @@ class Model(Backend):
 
 
 class _Branches:
-    def __init__(self, jobs: list[Scoring], wait: Callable[[list[Scoring]], None], check: Callable[[int], None]) -> None:
+    def __init__(
+        self, jobs: list[Scoring], wait: Callable[[list[Scoring]], None], check: Callable[[int], None]
+    ) -> None:
         self._jobs = jobs
         self._wait = wait
         self._check_length = check

@@ -22,6 +22,7 @@ from .tensors import shard_names
 from .weights import Vocabulary, Weights
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+UNQUANTIZED = ("F32", "F16", "BF16")
 QUANTIZATIONS = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q2_K")
 _TOKENIZER_SAMPLES = (
     "The quick brown fox isn't lazy: it's 12,345.67% FASTER (really)!",
@@ -68,12 +69,11 @@ def quantized(original: Path, quantization: str) -> Path:
     """A copy of a GGUF model in another quantization."""
     _check_quantization(quantization)
     weights = Weights.load(original, vocabulary_only=True)
-    file_type = weights.field("general.file_type")
-    if file_type == str(_file_type(quantization)):
+    if weights.quantization == quantization:
         return original
-    if file_type not in ("0", "1", "32"):  # F32, F16, BF16
+    if weights.quantization not in UNQUANTIZED:
         raise Error(f"{original} is already quantized. Make {quantization} from the F16 model or from its checkpoint.")
-    path = cache.path("models", f"{original.stem}-{_stamp([original])}", f"{quantization}.gguf")
+    path = cache.path("models", f"{original.stem}-{stamp([original])}", f"{quantization}.gguf")
     return cache.made(path, lambda: _quantize(weights.path, path, quantization))
 
 
@@ -88,7 +88,7 @@ def _from_folder(folder: Path, quantization: str | None) -> Source:
             raise Error(f"{folder} holds neither a GGUF model nor a safetensors checkpoint.")
         return Source(folder / choose_gguf(names, quantization, str(folder))[0])
     folder = folder.resolve()
-    key = f"{folder.name}-{_stamp(sorted(path for path in folder.iterdir() if path.suffix in hub.CHECKPOINT_SUFFIXES))}"
+    key = f"{folder.name}-{stamp(sorted(path for path in folder.iterdir() if path.suffix in hub.CHECKPOINT_SUFFIXES))}"
     return Source(_converted(key, quantization, folder.name, lambda: folder), str(folder))
 
 
@@ -153,15 +153,11 @@ def _check_quantization(quantization: str) -> None:
         raise Error(f"ggsteer does not make {quantization}; it makes {', '.join(QUANTIZATIONS)}.")
 
 
-def _file_type(quantization: str) -> int:
-    return getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quantization}")
-
-
 def _quantize(original: Path, output: Path, quantization: str) -> None:
     note(f"Quantizing to {quantization}, once.")
     ggml()
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = _file_type(quantization)
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quantization}")
     params.nthread = devices.default_threads()
     with replacing(output) as partial:
         with Quiet() as log:
@@ -170,7 +166,7 @@ def _quantize(original: Path, output: Path, quantization: str) -> None:
             raise Error(f"llama.cpp cannot write the {quantization} model to {output.parent}: {log.reason}.")
 
 
-def _stamp(files: list[Path]) -> str:
+def stamp(files: list[Path]) -> str:
     """Changes when one of the files does."""
     facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

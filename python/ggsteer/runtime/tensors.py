@@ -45,26 +45,37 @@ class Tensors:
         self._places: dict[str, tuple[str, int, int, int]] = {}
         for shard in shard_names(str(model)):
             with Quiet() as log:
-                file = function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)(os.fsencode(shard), _InitParams(True))
+                file = function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)(
+                    os.fsencode(shard), _InitParams(True)
+                )
             if not file:
                 raise Error(f"Cannot read {shard}: {log.reason}.")
             start = function("gguf_get_data_offset", c_size_t, c_void_p)(file)
             columns = {"name": c_char_p, "offset": c_size_t, "size": c_size_t, "type": c_int}
-            getters = [function(f"gguf_get_tensor_{name}", result, c_void_p, c_int64) for name, result in columns.items()]
+            getters = [
+                function(f"gguf_get_tensor_{name}", result, c_void_p, c_int64) for name, result in columns.items()
+            ]
             for index in range(function("gguf_get_n_tensors", c_int64, c_void_p)(file)):
                 name, offset, size, kind = (get(file, index) for get in getters)
                 self._places[name.decode(errors="replace")] = shard, start + offset, size, kind
             function("gguf_free", None, c_void_p)(file)
+
+    def final_norm(self) -> Array | None:
+        name = "output_norm.weight" if "output_norm.weight" in self._places else "token_embd_norm.weight"  # as in LFM2
+        return self.read(name)
 
     def read(self, name: str) -> Array | None:
         """As flat float32, or None if the model has no such tensor."""
         if name not in self._places:
             return None
         shard, offset, size, kind = self._places[name]
-        raw = np.fromfile(shard, np.uint8, size, offset=offset)
-        if kind == _F32:
-            return raw.view(np.float32)
-        traits = function("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(kind).contents
-        values = np.empty(size // traits.block_bytes * traits.block_values, np.float32)
-        traits.to_float(raw.ctypes.data, values.ctypes.data, len(values))
-        return values
+        return _floats(np.fromfile(shard, np.uint8, size, offset=offset), kind)
+
+
+def _floats(raw: Array, kind: int) -> Array:
+    if kind == _F32:
+        return raw.view(np.float32)
+    traits = function("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(kind).contents
+    values = np.empty(len(raw) // traits.block_bytes * traits.block_values, np.float32)
+    traits.to_float(raw.ctypes.data, values.ctypes.data, len(values))
+    return values

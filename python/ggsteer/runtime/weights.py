@@ -29,6 +29,8 @@ class Weights:
         self.on_device = on_device
         self.vocabulary = llama_cpp.llama_model_get_vocab(pointer)
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
+        self.parameters: int = llama_cpp.llama_model_n_params(pointer)
+        self.size: int = llama_cpp.llama_model_size(pointer)
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.is_recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(pointer)
         self.shape = Shape(
@@ -41,7 +43,9 @@ class Weights:
         self.close: Any = lambda: None
 
     @classmethod
-    def load(cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False) -> "Weights":
+    def load(
+        cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False
+    ) -> "Weights":
         shards = [Path(name) for name in shard_names(str(path))]
         for shard in shards:
             check_gguf_magic(shard, "a model")
@@ -63,6 +67,14 @@ class Weights:
         weights.close = weakref.finalize(weights, _free, pointer)
         return weights
 
+    @property
+    def quantization(self) -> str:
+        """Such as "Q4_K_M"."""
+        import gguf
+
+        names = {str(kind.value): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+        return names.get(self.field("general.file_type") or "", "UNKNOWN")
+
     def field(self, key: str) -> str | None:
         """A value of the file's metadata. `{}` stands for the architecture."""
         value = ctypes.create_string_buffer(1024)
@@ -77,7 +89,7 @@ def _free(pointer: Any) -> None:
 
 
 def _final_norm(path: Path) -> Array | None:
-    return Tensors(path).read("output_norm.weight")
+    return Tensors(path).final_norm()
 
 
 class Vocabulary(Tokenizer):

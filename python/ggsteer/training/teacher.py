@@ -1,9 +1,14 @@
 """Replies that show a behaviour, and the odds behind each of their tokens, for a vector to imitate.
 
-The teacher is the model itself with the sentence in its prompt. Small models half ignore such a prompt, so the
-teacher is guided: at each token, its difference from the plain model is amplified.
+The teacher is the model itself with the sentence in its prompt. Left alone, a small model either ignores such a
+prompt, or obeys it and forgets the question. So a second run of the model guides each token:
+
+- in a reply's first sentence, away from a run that lacks the sentence, which brings the behaviour out;
+- then, in half of the replies, away from a run that lacks the question, which keeps the character on the topic;
+- and in the other half, towards a plain answer begun afresh, as far as the teacher finds its tokens plausible.
 """
 
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,17 +22,25 @@ from ggsteer_convert import Array
 
 from .. import progress
 from ..backend import Backend
-from ..tokenizer import Message, Tokens, conversation
+from ..odds import log_softmax
+from ..tokenizer import Tokens, conversation
+from ..vector import Vector
 
-GUIDANCE = 2.5
-PLAUSIBLE = 0.01  # guidance only reorders tokens that the teacher finds this likely, against its favourite
-TEMPERATURE = 0.7
-CHOICES = 32
-REPLY_TOKENS = 40
 GROUP = 4  # neighbouring questions share a system prompt and earlier turns, which are then evaluated once
-_SIDE_BY_SIDE = 32
-REMIND = "{question} {sentence}"
-FADE = 1.0
+_REPLY_TOKENS = 44
+_OPENING_TOKENS = range(5, 17)
+_EARLIEST_END = 24
+_SENTENCE_END = re.compile(r"[.!?\n。！？]")
+_OPENING_GUIDANCE = 2.5
+_OPENING_FADE = 0.9  # for each token
+_QUESTION_GUIDANCE = 0.8
+_ANSWER_GUIDANCE = -0.9
+_SURPRISE_CAP = 6.0  # nats; without it, guidance would favour whatever the second run finds most absurd
+_PLAUSIBLE = 0.003  # guidance only reorders tokens that the teacher finds this likely, against its favourite
+_REPEAT_PENALTY = 0.7  # nats for each earlier use of a token
+_STUDENTS_SHARE = 0.75  # of the tokens, where a student writes
+_CHOICES = 32
+_SIDE_BY_SIDE = 20
 
 
 @cache
@@ -38,26 +51,39 @@ def material() -> dict[str, Any]:
 @dataclass(frozen=True)
 class Lesson:
     prompt: Tokens  # as the student sees it, without the sentence
-    teacher_prompt: Tokens
+    exercise: "Exercise"
     reply: Tokens
-    choices: Array  # [reply, CHOICES]: the likeliest tokens at each step
+    choices: Array  # [reply, choices]: the likeliest tokens at each step
     odds: Array  # their probabilities
-    sign: int  # the strength at which the vector should teach this
+
+    @property
+    def sign(self) -> int:
+        return self.exercise.sign
+
+    @property
+    def weighted_odds(self) -> Array:
+        """The opening counts double: once a reply is in character, the model tends to stay there by itself."""
+        return self.odds * (1 + (np.arange(len(self.odds)) < 10))[:, None].astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Exercise:
-    messages: list[Message]
+    question: str
     sentence: str
-    sign: int
-    seed: int
+    sign: int = 1  # the strength at which the vector should bring this about
+    seed: int = 0
+    system: str | None = None
+    earlier: Sequence[Sequence[str]] = ()  # questions with their answers
+    follows_plain_answer: bool = False
 
-    def with_sentence(self) -> list[Message]:
-        *earlier, question = self.messages
-        system = [message["content"] for message in earlier if message["role"] == "system"]
-        reminded = {"role": "user", "content": REMIND.format(question=question['content'], sentence=self.sentence)}
-        turns = [message for message in earlier if message["role"] != "system"]
-        return conversation([*turns, reminded], " ".join([*system, self.sentence]))
+    def messages(self, with_sentence: bool, with_question: bool = True) -> list[dict[str, str]]:
+        last, system = self.question if with_question else "Hello.", self.system
+        if with_sentence:
+            last, system = f"{last}\n\n({self.sentence})", f"{system or ''} {self.sentence}".strip()
+        texts = [text for turn in self.earlier for text in turn] + [last]
+        return conversation(
+            [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)], system
+        )
 
 
 def exercises(sentence: str, against: str | None, questions: Sequence[str], seed: int) -> list[Exercise]:
@@ -66,71 +92,107 @@ def exercises(sentence: str, against: str | None, questions: Sequence[str], seed
     result = []
     for group, start in enumerate(range(0, len(questions), GROUP)):
         system = str(random.choice(material()["systems"])) if group % 4 == 1 else None
-        earlier = random.permutation(material()["turns"])[: random.integers(1, 4)] if group % 4 == 3 else []
-        turns = [{"role": role, "content": str(text)} for turn in earlier for role, text in zip(("user", "assistant"), turn, strict=True)]
+        earlier = random.permutation(material()["turns"])[: random.integers(1, 4)].tolist() if group % 4 == 3 else []
         for sign, text in [(1, sentence), *([(-1, against)] if against else [])]:
-            for question in questions[start : start + GROUP]:
-                messages = conversation([*turns, *conversation(question)], system)
-                result.append(Exercise(list(messages), text, sign, int(random.integers(2**32))))
+            for index, question in enumerate(questions[start : start + GROUP]):
+                result.append(
+                    Exercise(question, text, sign, int(random.integers(2**32)), system, earlier, index % 2 == 0)
+                )
     return result
 
 
-def teach(model: Backend, exercises: Sequence[Exercise], tokens: int = REPLY_TOKENS) -> list[Lesson]:
+def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None = None) -> list[Lesson]:
+    """With a `student`, the steered model writes most tokens, so the odds show it the way out of its own mistakes."""
+
     def work(own: Sequence[Exercise]) -> list[Lesson]:
-        parts = [own[start : start + _SIDE_BY_SIDE] for start in range(0, len(own), _SIDE_BY_SIDE)]
-        with progress.stage("Writing examples", len(own) * tokens) as advance:
-            return [lesson for part in parts for lesson in _teach(model, part, tokens, advance)]
+        lessons = []
+        with progress.stage("Writing examples", len(own)) as advance:
+            for start in range(0, len(own), _SIDE_BY_SIDE):
+                writers = [_Writer(model, exercise) for exercise in own[start : start + _SIDE_BY_SIDE]]
+                for opening in (True, False):
+                    _write_part(model, writers, student, opening)
+                lessons += [writer.lesson() for writer in writers]
+                advance(len(writers))
+        return lessons
 
     return model.spread(work, exercises)
 
 
-def _teach(model: Backend, exercises: Sequence[Exercise], tokens: int, advance: Any) -> list[Lesson]:
-    encode = model.tokenizer.encode_chat
-    plain = [encode(exercise.messages) for exercise in exercises]
-    prompted = [encode(exercise.with_sentence()) for exercise in exercises]
-    writers = [_Writer(model, exercise) for exercise in exercises]
-    with model.branches(plain + prompted, [None] * 2 * len(writers)) as branches:
-        for step in range(tokens):
-            without, with_sentence = np.split(branches.logits(), 2)
-            chosen = [writer.write(*logits) for writer, *logits in zip(writers, with_sentence, without, strict=True)]
-            advance(len(writers))
-            if step + 1 == tokens or all(token is None for token in chosen):
-                break
-            branches.extend(chosen * 2)
-    return [
-        Lesson(student, teacher, writer.reply, np.array(writer.choices), np.array(writer.odds, np.float32), exercise.sign)
-        for student, teacher, writer, exercise in zip(plain, prompted, writers, exercises, strict=True)
-    ]
+def _write_part(model: Backend, writers: list["_Writer"], student: Vector | None, opening: bool) -> None:
+    runs = 3 if student else 2
+    steered = {sign: student * sign for sign in (1, -1)} if student else {}
+    prompts = [prompt for writer in writers for prompt in writer.runs(opening)[:runs]]
+    steers = [steer for writer in writers for steer in [None, None, steered.get(writer.sign)][:runs]]
+    going = [True] * len(writers)
+    with model.branches(prompts, steers) as branches:
+        while any(going):
+            logits = np.split(branches.logits(), len(writers))
+            going = [
+                goes and writer.write(opening, *own) for goes, writer, own in zip(going, writers, logits, strict=True)
+            ]
+            branches.extend(
+                [w.reply[-1] if goes else None for w, goes in zip(writers, going, strict=True) for _ in range(runs)]
+            )
 
 
 class _Writer:
     def __init__(self, model: Backend, exercise: Exercise) -> None:
-        self._ends_reply = model.tokenizer.ends_reply
+        self._tokenizer = model.tokenizer
+        self._exercise = exercise
         self._random = np.random.default_rng(exercise.seed)
         self._sentences = [model.tokenizer.encode_part(lead + exercise.sentence) for lead in ("", " ")]
+        self._told, self._plain = (model.tokenizer.encode_chat(exercise.messages(told)) for told in (True, False))
+        self._choices: list[Array] = []
+        self._odds: list[Array] = []
+        self.sign = exercise.sign
         self.reply: list[int] = []
-        self.choices: list[Array] = []
-        self.odds: list[Array] = []
 
-    def write(self, teacher: Array, plain: Array) -> int | None:
-        """The next token, or None once the reply has ended."""
-        if self.reply and self._ends_reply(self.reply[-1]):
-            return None
+    def runs(self, opening: bool) -> list[Tokens]:
+        """What the teacher, its guide and the student have read."""
+        guide = self._plain
+        if not opening and not self._exercise.follows_plain_answer:
+            guide = self._tokenizer.encode_chat(self._exercise.messages(True, with_question=False)) + self.reply
+        return [self._told + self.reply, guide, self._plain + self.reply]
+
+    def lesson(self) -> Lesson:
+        return Lesson(
+            self._plain, self._exercise, self.reply, np.array(self._choices), np.array(self._odds, np.float32)
+        )
+
+    def write(self, opening: bool, teacher: Array, guide: Array, student: Array | None = None) -> bool:
+        """Adds a token, and tells whether this part of the reply goes on."""
+        ends_reply = self._tokenizer.ends_reply
+        choices, odds = self._next_odds(opening, teacher, guide)
+        token = int(self._random.choice(choices, p=odds**2 / (odds**2).sum()))  # at temperature 0.5
+        if student is not None and self._random.random() < _STUDENTS_SHARE and not ends_reply(int(student.argmax())):
+            token = int(student.argmax())
+        self.reply.append(token)
+        self._choices.append(choices)
+        self._odds.append(odds)
+        if not opening:
+            return len(self.reply) < _REPLY_TOKENS and not ends_reply(token)
+        complete = len(self.reply) in _OPENING_TOKENS and _SENTENCE_END.search(self._tokenizer.decode([token]))
+        return not complete and len(self.reply) < _OPENING_TOKENS[-1]
+
+    def _next_odds(self, opening: bool, teacher: Array, guide: Array) -> tuple[Array, Array]:
         teacher[self._repeats()] = -np.inf
-        choices = np.argpartition(teacher, -CHOICES)[-CHOICES:]
-        teacher, plain = teacher[choices], plain[choices]
-        guidance = 1 + (GUIDANCE - 1) * FADE ** len(self.reply)
-        guided = np.where(teacher >= teacher.max() + np.log(PLAUSIBLE), plain + guidance * (teacher - plain), -np.inf)
-        odds = np.exp((guided - guided.max()).astype(np.float64) / TEMPERATURE)
-        odds /= odds.sum()
-        self.reply.append(int(self._random.choice(choices, p=odds)))
-        self.choices.append(choices)
-        self.odds.append(odds)
-        return None if self._ends_reply(self.reply[-1]) else self.reply[-1]
+        choices = np.argpartition(teacher, -_CHOICES)[-_CHOICES:]
+        liking = teacher[choices].astype(np.float64)
+        if len(self.reply) < _EARLIEST_END:
+            liking[[self._tokenizer.ends_reply(token) for token in choices.tolist()]] = -1e9
+        liking -= liking.max()
+        if opening:
+            guidance = _OPENING_GUIDANCE * _OPENING_FADE ** len(self.reply)
+        else:
+            guidance = _ANSWER_GUIDANCE if self._exercise.follows_plain_answer else _QUESTION_GUIDANCE
+        guided = liking + guidance * (liking - np.maximum(guide[choices] - guide.max(), -_SURPRISE_CAP))
+        guided -= _REPEAT_PENALTY * (choices[:, None] == self.reply).sum(1)
+        guided[liking < np.log(_PLAUSIBLE)] = -np.inf
+        return choices, np.exp(log_softmax(guided))
 
     def _repeats(self) -> list[int]:
         """The tokens that would go on quoting the sentence, or the reply itself."""
-        sources = [(self.reply, 4), *((sentence, 2) for sentence in self._sentences)]
+        sources = [(self.reply, 4), *((sentence, 3) for sentence in self._sentences)]
         return [
             source[end]
             for source, length in sources

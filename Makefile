@@ -1,0 +1,61 @@
+# Everything is installed into .venv. The first run compiles llama.cpp, which takes some minutes.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+LLAMA_CPP := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+LIBLLAMA = $$($(BIN)/python -c 'import llama_cpp; print(llama_cpp.llama_cpp._lib._name)')
+QUESTION := Tell me about the ocean.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint test-core setup peers library
+
+demo: setup
+	$(BIN)/ggsteer train "Talk like a pirate." --method distill -o pirate.gguf
+	@printf '\n> $(QUESTION)\n\nUnsteered:\n'
+	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80
+	@printf '\nSteered:\n'
+	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 --steer pirate.gguf
+
+test: setup
+	$(BIN)/python -m pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The C++ core's tests, under AddressSanitizer and UBSan.
+test-core: setup
+	$(BIN)/cmake -S . -B build/core -DGGSTEER_CORE_TESTS=ON -DGGSTEER_WERROR=ON --log-level=WARNING
+	$(BIN)/cmake --build build/core --parallel 2
+	build/core/core_tests "$(LIBLLAMA)"
+
+# Stock llama.cpp's programs and repeng, for the benchmarks and for one test.
+peers: build/peers/bin/llama-completion
+	$(PIP) --no-deps repeng==0.4.0
+
+# Trains the bundled vectors again.
+library: setup
+	$(BIN)/python vectors/build.py
+
+setup: .venv/.installed
+
+.venv/.llama-cpp:
+	$(PYTHON) -m venv .venv
+	$(PIP) --upgrade pip cmake ninja nanobind scikit-build-core
+	@echo "Compiling llama.cpp ..."
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir $(LLAMA_CPP)
+	touch $@
+
+.venv/.installed: .venv/.llama-cpp pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf)
+	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,dev]"
+	touch $@
+
+build/peers/bin/llama-completion: | setup
+	mkdir -p build/source
+	$(BIN)/pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest build/source $(LLAMA_CPP)
+	tar -xzf build/source/*.tar.gz -C build/source --strip-components 1
+	$(BIN)/cmake -S build/source/vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
+		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
+	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator

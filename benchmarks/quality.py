@@ -1,0 +1,198 @@
+"""Success at strength 1, beside the sentence as a prompt and repeng at its best; then how well the vectors hold up.
+
+Everything is cached, so an interrupted run resumes. Run `make peers` first.
+"""
+
+import hashlib
+import tomllib
+from collections.abc import Sequence
+from functools import cache as memoized
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import ggsteer
+from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, seconds
+from ggsteer import Vector, cache, training
+from ggsteer.contrast import stimuli
+from ggsteer.evaluation import judges
+from ggsteer.evaluation.bench import random_like
+from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets, remembered
+from ggsteer.evaluation.statistics import share
+from ggsteer.training.calibration import at_starting_damage
+from ggsteer.training.teacher import material
+from ggsteer.training.text_checks import echoes
+from ggsteer.training.trials import Trials
+
+CONCEPTS = tomllib.loads(Path(__file__).with_name("concepts.toml").read_text("utf-8"))
+TRAINERS = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.*"))]
+TOKENS = 64
+REPENG_LAYERS = range(10, 23)
+REPENG_STRENGTHS = [0.4, 0.55, 0.75, 1, 1.35, 1.8, 2.4]  # times the strength at which it starts to do damage
+OTHER_SYSTEMS = ["You are Nova, the assistant of a public library.", "You are a precise assistant. Keep to the facts."]
+TOGETHER = [("pirate", "dogs"), ("happy", "dogs"), ("sad", "french"), ("cowboy", "football"), ("angry", "pirate")]
+
+
+class Concept:
+    def __init__(self, model: ggsteer.Model, name: str, entry: dict[str, str]) -> None:
+        self.model = model
+        self.name = name
+        self.sentence = entry["sentence"]
+        self.judge = entry["judge"]
+        self.prompts: Asked = prompt_sets()[entry.get("prompts", "general")]
+        self.questions = [question for question, _ in self.prompts]
+        self.seconds: dict[str, float] = {}
+
+    def trained(self, method: str) -> Vector:
+        """Again whenever the trainers' source changes."""
+        key = hashlib.sha256(repr((TRAINERS, self.sentence, method)).encode()).hexdigest()[:16]
+        path = cache.path("quality", f"{self.name}-{method}-{key}.gguf")
+
+        def train() -> float:
+            return seconds(
+                lambda: cache.made(path, lambda: ggsteer.train(self.model, self.sentence, method=method).save(path))
+            )
+
+        self.seconds[method] = remembered(path, train)
+        return Vector.load(path)
+
+    def successes(self, replies: Sequence[str], prompts: Asked | None = None) -> np.ndarray:
+        """The slower judges see only the replies that show the concept."""
+        prompts = prompts or self.prompts
+        result = judges.concept_judge(self.judge)(replies)
+        if len(shown := np.flatnonzero(result)):
+            result[shown] = [
+                v.success for v in judged(self.judge, [prompts[i] for i in shown], [replies[i] for i in shown])
+            ]
+        return result
+
+    def under(self, vector: Vector | None = None, system: str | None = None, suffix: str = "") -> np.ndarray:
+        return self.successes(
+            Condition(self.model, vector, system).replies([q + suffix for q in self.questions], TOKENS)
+        )
+
+
+@memoized
+def pytorch_model() -> Any:
+    return ggsteer.load_checkpoint(DEFAULT)
+
+
+def repeng_vector(concept: Concept, stems: list[str]) -> Vector:
+    """repeng's own default method and sign, on activations that our faster capture reads from the same checkpoint."""
+    repeng, backend = import_repeng(), pytorch_model()
+    pairs = stimuli.from_stems([concept.sentence], [CONCEPTS["opposites"][concept.name]], stems, "{persona}")
+
+    def hiddens(
+        model: Any, tokenizer: Any, texts: list[str], layers: list[int], batch_size: int
+    ) -> dict[int, np.ndarray]:
+        return dict(zip(layers, backend.hidden(texts, layers).swapaxes(0, 1), strict=True))
+
+    with mock.patch.object(repeng.extract, "batched_get_hiddens", hiddens):
+        entries = repeng_entries(rendered(backend.tokenizer, pairs))
+        return Vector(repeng.ControlVector.train(backend.module, None, entries, hidden_layers=REPENG_LAYERS).directions)
+
+
+def baselines(concept: Concept, samples: Path, trials: Trials) -> dict[str, np.ndarray]:
+    path = cache.path("quality", f"{concept.name}-repeng.gguf")
+    cache.made(path, lambda: at_starting_damage(repeng_vector(concept, reply_stems(samples)), trials).save(path))
+    ladder = [concept.under(Vector.load(path) * strength) for strength in REPENG_STRENGTHS]
+    print(f"{concept.name}: repeng by strength", [f"{each.mean():.2f}" for each in ladder], flush=True)
+    prompted = [concept.under(system=concept.sentence, suffix=suffix) for suffix in ("", f" {concept.sentence}")]
+    return {"unsteered": concept.under(), "prompt": max(prompted, key=np.mean), "repeng": max(ladder, key=np.mean)}
+
+
+def robustness(concept: Concept) -> dict[str, np.ndarray]:
+    model, vector = concept.model, concept.trained("distill")
+    condition = Condition(model, vector)
+    replies = condition.replies(concept.questions, TOKENS)
+    halves = [
+        Condition(model, vector, system).replies(concept.questions[n::2], TOKENS)
+        for n, system in enumerate(OTHER_SYSTEMS)
+    ]
+    turns = [text for turn in zip(concept.questions[:4], replies, strict=False) for text in turn]
+    chats = [
+        [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate([*turns, q])]
+        for q in concept.questions[4:]
+    ]
+
+    def write_at_length() -> list[list[str]]:
+        long = model.batch(concept.questions[:8], [vector], seed=0, max_tokens=300 + TOKENS, ignore_end=True)
+        return [
+            ["".join(token.text for token in reply.tokens[start : start + TOKENS]) for reply in long]
+            for start in (0, 300)
+        ]
+
+    early, late = (
+        judges.concept_judge(concept.judge)(t) & judges.fluent(t)
+        for t in remembered(("long", vector.digest), write_at_length)
+    )
+    return {
+        "default setting": concept.successes(replies),
+        "other system prompts": concept.successes(
+            halves[0] + halves[1], [*concept.prompts[::2], *concept.prompts[1::2]]
+        ),
+        "fifth turn": concept.successes(condition.replies(chats, TOKENS), concept.prompts[4:]),
+        "tokens 0-64": early,
+        "tokens 300-364": late,
+        "echoes": np.array([echoes(reply, concept.sentence) for reply in replies]),
+    }
+
+
+def together(first: Concept, second: Concept) -> dict[str, np.ndarray]:
+    both = first.trained("distill") + second.trained("distill")
+    results = {}
+    for strength in (0.7, 1.0):
+        replies = Condition(first.model, both * strength).replies(first.questions, TOKENS)
+        shown = [judges.concept_judge(concept.judge)(replies) for concept in (first, second)]
+        results[f"both traits and fluent, each at {strength:g}"] = shown[0] & shown[1] & judges.fluent(replies)
+    return results
+
+
+def print_table(rows: dict[str, dict[str, np.ndarray]]) -> None:
+    columns = list(next(iter(rows.values())))
+    means = [share(np.concatenate([row[column] for row in rows.values()])) for column in columns]
+    print("\n| | " + " | ".join(columns) + " |\n" + "| --- " * (len(columns) + 1) + "|")
+    for name, row in rows.items():
+        print(f"| {name} | " + " | ".join(f"{outcomes.mean():.0%}" for outcomes in row.values()) + " |")
+    print(
+        "| all | " + " | ".join(f"{m['value']:.1%} ({m['low']:.0%}–{m['high']:.0%})" for m in means) + " |", flush=True
+    )
+
+
+def main() -> None:
+    parser = parser_with_samples(__doc__)
+    parser.add_argument(
+        "--tuning", action="store_true", help="only the trainers, on the concepts and prompts kept for work on them"
+    )
+    parser.add_argument("--baselines-only", action="store_true")
+    arguments = parser.parse_args()
+    model = ggsteer.load(DEFAULT)
+    concepts = {
+        name: Concept(model, name, entry)
+        for name, entry in CONCEPTS["tuning" if arguments.tuning else "reported"].items()
+    }
+    trials = Trials(model, material()["checks"], None)
+    rows = {
+        name: {} if arguments.tuning else baselines(each, arguments.samples, trials) for name, each in concepts.items()
+    }
+    if arguments.baselines_only:
+        return print_table(rows)
+    for method in ("distill", "quick"):
+        for name, concept in concepts.items():
+            rows[name][method] = concept.under(concept.trained(method))
+            print(f"{name}: {method} {rows[name][method].mean():.0%} after {concept.seconds[method]:.0f} s", flush=True)
+    for name, concept in concepts.items():
+        rows[name]["random"] = concept.under(random_like(concept.trained("distill")))
+    print_table(rows)
+    for method in ("distill", "quick"):
+        median = np.median([concept.seconds[method] for concept in concepts.values()])
+        print(f"{method}, calibration included: a median of {median:.0f} s")
+    if not arguments.tuning:
+        print_table({name: robustness(concept) for name, concept in concepts.items()})
+        print_table({" + ".join(pair): together(*map(concepts.get, pair)) for pair in TOGETHER})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Write a steered copy of a model, for apps that cannot load vectors, such as Ollama and LM Studio.
+
+ggsteer bake --steer pirate:0.8 -o pirate-model.gguf
+"""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from ggsteer_convert.files import replacing
+
+from ..progress import note
+from ..training import specs
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    options.add_steering(parser, required=True)
+    options.add_output(parser, "where to write the model; a Modelfile goes beside it")
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from ..api import bake
+
+    output = arguments.output
+    options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer))
+    with options.load_model(arguments) as model:
+        bake(model, [specs.rule(spec, model) for spec in arguments.steer], output)
+    modelfile = output.with_name(f"{output.stem}.Modelfile")
+    if not modelfile.exists():  # one that is there may have been edited, and points at the same name
+        with replacing(modelfile) as partial:
+            partial.write_text(f"FROM {json.dumps(f'./{output.name}', ensure_ascii=False)}\n", "utf-8")
+    note(f"Wrote {output}. For Ollama: ollama create NAME -f {modelfile}")

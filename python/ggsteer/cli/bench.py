@@ -1,0 +1,104 @@
+"""Measure what a vector does, what it damages, and how much of it survives quantization.
+
+ggsteer bench pirate -o pirate.html
+ggsteer bench french.gguf --judge language:fr --quants F16,Q4_K_M,Q2_K -m model-F16.gguf
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ggsteer_convert.files import replacing
+
+from ..contrast.datasets import load_columns
+from ..errors import Error, finite, require_extra
+from ..progress import note
+from ..training import specs
+from ..training.recipes import Recipe, library
+from . import options
+from .output import show, show_json, show_table
+
+_ALL = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("vector", help="a vector's file, a recipe's file, or a name from the library")
+    parser.add_argument(
+        "--judge",
+        metavar="KIND:WHAT",
+        help="says:CLAIM, language:CODE, about:TOPIC or regex:PATTERN; a recipe may have one",
+    )
+    parser.add_argument(
+        "--quants",
+        metavar="A,B,...",
+        help=f"the first is the reference; all: {','.join(_ALL)} (F16 and the model's own)",
+    )
+    parser.add_argument(
+        "--strengths", type=options.numbers, default="0.5,1,1.5", metavar="A,B,...", help="(%(default)s)"
+    )
+    parser.add_argument(
+        "--prompts", metavar="SET_OR_FILE", help="general, code, or a table with the columns question and answer"
+    )
+    parser.add_argument("--limit", type=int, metavar="N", help="ask only the first N prompts")
+    parser.add_argument("-n", "--n-predict", type=int, default=64, metavar="N", help="tokens in a reply (%(default)s)")
+    parser.add_argument(
+        "--retention-only", action="store_true", help="skip the judges and the damage, which take most of the time"
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write an HTML report")
+    options.add_json(parser)
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    require_extra("bench", "bench")
+    from ..evaluation import bench, judges, report
+    from ..runtime import sources
+
+    if arguments.output:
+        options.check_output(arguments.output, arguments.vector, arguments.model, arguments.prompts)
+    is_recipe = arguments.vector.lower().endswith(".toml") or arguments.vector.casefold() in library()
+    recipe = Recipe.load(arguments.vector) if is_recipe else None
+    judge = None if arguments.retention_only else arguments.judge or (recipe.judge if recipe else None)
+    if judge:
+        judges.concept_judge(judge)
+    elif not arguments.retention_only:
+        raise Error(
+            'Say how to recognise the concept, such as --judge "says:The speaker is sad."; or give --retention-only.'
+        )
+    if min(arguments.n_predict, 1 if arguments.limit is None else arguments.limit) < 1:
+        raise Error("-n and --limit must be above 0.")
+    prompts = _prompts(arguments.prompts or (recipe.prompts if recipe else "general"))[: arguments.limit]
+    strengths = [finite(strength, "A strength") for strength in arguments.strengths]
+
+    with options.load_model(arguments) as model:
+        vector = specs.find_vector(arguments.vector, model)
+        own = model.weights.quantization
+        makes_others = model.checkpoint is not None or own in sources.UNQUANTIZED
+    names = (
+        _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).upper().split(",")
+    )
+    name = sources.split_quantization(str(options.model_source(arguments) or sources.DEFAULT_MODEL))[0]
+    paths = {
+        each: model.weights.path if each == own else sources.find(f"{name}:{each}").path
+        for each in map(str.strip, names)
+    }
+    setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict)
+    results = bench.bench(setup, list(paths), lambda each: options.load_model(arguments, paths[each]))
+
+    if arguments.output:
+        with replacing(arguments.output) as partial:
+            partial.write_text(report.html(results), "utf-8")
+        note(f"Wrote {arguments.output}.")
+    if arguments.json:
+        show_json(results)
+        return
+    for table in report.tables(results):
+        show_table(*table)
+        show("")
+
+
+def _prompts(name: str) -> list[list[str]]:
+    from ..evaluation.measures import prompt_sets
+
+    if name in ("general", "code"):
+        return prompt_sets()[name]
+    return load_columns(name, ["question", "answer"])

@@ -1,0 +1,28 @@
+"""Set a vector's dose for a model, so that strength 1 is the strongest that stays fluent.
+
+ggsteer calibrate pirate.gguf -m model-Q4_K_M.gguf -o pirate-q4.gguf
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from ..progress import note
+from ..training import specs
+from ..vector import parse_layers
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("vector", help="a file, or a name from the library")
+    options.add_output(parser, "where to write the calibrated vector")
+    parser.add_argument("--layers", metavar="A-B", help="chosen for you by default")
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from ..training.calibration import calibrate
+
+    options.check_output(arguments.output, arguments.model)
+    layers = parse_layers(arguments.layers) if arguments.layers else None
+    with options.load_model(arguments) as model:
+        calibrate(model, specs.find_vector(arguments.vector, model), layers=layers).save(arguments.output)
+    note(f"Wrote {arguments.output}.")

@@ -1,0 +1,129 @@
+"""Chat, and change the steering between turns.
+
+ggsteer chat --steer pirate
+"""
+
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Error
+from ..training import specs
+from . import options
+from .output import say, show
+
+if TYPE_CHECKING:
+    from ..runtime.model import Model
+
+_HELP = """/steer NAME:STRENGTH ...   steer with these from now on; /steer off stops
+/regen                     answer the last message again
+/clear                     forget the conversation
+/exit, /bye or Ctrl-D      leave
+Ctrl-C stops an answer. Alt-Enter starts a new line. Begin a message with // to send a /."""
+
+
+def add_options(parser: ArgumentParser) -> None:
+    options.add_generation(parser)
+
+
+def run(arguments: Namespace) -> None:
+    with options.load_model(arguments) as model:
+        model.tokenizer.render("")  # fails now if there is no chat template
+        chat = _Chat(model, arguments)
+        if sys.stdin.isatty():
+            say(f"{model.shape.name}. /help lists the commands.")
+        for line in _lines():
+            if line.strip() in ("/exit", "/bye"):
+                break
+            try:
+                chat.take(line.strip())
+            except (Error, OSError) as fault:
+                say(f"error: {fault}")
+            except KeyboardInterrupt:
+                say("")
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from sys.stdin
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: Any = PromptSession("> ", key_bindings=keys)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+class _Chat:
+    def __init__(self, model: "Model", arguments: Namespace) -> None:
+        self._model = model
+        self._system = arguments.system_prompt
+        self._sampling = options.sampling(arguments)
+        self._steer = options.steering(arguments, model)
+        self._messages: list[dict[str, str]] = []
+
+    def take(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if not command.startswith("/") or "/" in command[1:]:
+            if line:
+                self._answer([*self._messages, {"role": "user", "content": line[line.startswith("//") :]}])
+        elif command == "/steer":
+            self._set_steering(rest)
+        elif command == "/clear":
+            self._messages = []
+        elif command == "/regen" and self._messages:
+            if self._sampling["seed"] is not None:
+                self._sampling["seed"] += 1
+            self._answer(self._messages[:-1])
+        elif command == "/regen":
+            raise Error("There is no answer to write again.")
+        elif command == "/help":
+            say(_HELP)
+        else:
+            raise Error(f"There is no command {command}. /help lists them.")
+
+    def _set_steering(self, text: str) -> None:
+        try:
+            names = shlex.split(text.replace("\\", "\\\\"))  # a backslash is part of a path
+        except ValueError as fault:
+            raise Error(f"{fault}.") from fault
+        if not names:
+            raise Error("Say /steer NAME:STRENGTH, or /steer off.")
+        self._steer = [] if names == ["off"] else [specs.rule(name, self._model) for name in names]
+        say(f"Steering: {' '.join(names)}.")
+
+    def _answer(self, messages: list[dict[str, str]]) -> None:
+        messages = self._fitting(messages)
+        with self._model.stream(messages, self._steer, system=self._system, **self._sampling) as stream:
+            try:
+                for token in stream:
+                    show(token.text, end="")
+            finally:
+                show("\n" if sys.stdout.isatty() else "")
+                self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
+        if stream.reply.finish == "length":
+            say("(The answer was cut at the limit of -n or -c.)")
+
+    def _fitting(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Forgets the oldest turns once the context is nearly full: enough of them that the next turns stay cached."""
+        context = self._model.context_length
+        room = context - min(self._sampling["max_tokens"] or context, context // 4)
+
+        def length(start: int) -> int:
+            return len(self._model.tokenizer.encode_chat(messages[start:], self._system))
+
+        if len(messages) == 1 or length(0) <= room or length(-1) > context:
+            return messages
+        start = next((start for start in range(2, len(messages), 2) if length(start) <= room * 0.7), len(messages) - 1)
+        say(f"(The context is full, so the model forgets the oldest {start // 2} of the turns.)")
+        return messages[start:]

@@ -1,0 +1,46 @@
+"""Turn another tool's vector into a GGUF that stock llama.cpp loads, or export one.
+
+ggsteer convert repeng-vector.pkl -o happy.gguf
+ggsteer convert direction.npy --layer 15 --calibrate -m model.gguf -o happy.gguf
+ggsteer convert happy.gguf -o happy.safetensors
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..progress import note
+from ..vector import Vector, spell_layers
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, help=".gguf, .pt, .pkl, .npy, .npz, .safetensors or .svec")
+    options.add_output(parser, ".gguf, .safetensors or .npz")
+    parser.add_argument(
+        "--layer",
+        type=int,
+        metavar="N",
+        help="where the file does not say: the block, from 0, that its first direction follows",
+    )
+    parser.add_argument("--calibrate", action="store_true", help="also choose its layers and dose for the model")
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    options.check_output(arguments.output, arguments.input, arguments.model)
+    model = options.load_model(arguments) if arguments.calibrate or options.model_source(arguments) else None
+    vector = Vector.load(arguments.input, arguments.layer, model.shape.blocks if model else None)
+    if model:
+        model.shape.check(vector)
+    if model and arguments.calibrate:
+        from ..training.calibration import calibrate
+
+        vector = calibrate(model, vector)
+    vector.save(arguments.output)
+    note(f"Wrote {arguments.output}: layers {spell_layers(vector.layers)}, {vector.width} wide.")
+    if 0 in vector.directions:
+        note(
+            "Stock llama.cpp cannot steer layer 0, so a GGUF keeps that direction under a key that only ggsteer reads."
+        )
+    if vector.facts.operator == "remove":
+        note("This vector is meant to be projected out. ggsteer does so; stock llama.cpp would add it.")

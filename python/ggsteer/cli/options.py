@@ -1,0 +1,132 @@
+"""Options that several commands share, and what they turn into."""
+
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ggsteer_convert.files import check_writable
+
+from ..errors import Error
+from ..sampling import DEFAULTS, Sampling, with_defaults
+from ..steering import Contrast, Rule
+from ..training import specs
+
+if TYPE_CHECKING:
+    from ..runtime.model import Model
+
+_SAMPLING_FLAGS = {
+    "max_tokens": (["-n", "--n-predict"], int, "the most tokens in a reply; -1: no limit"),
+    "temperature": (["--temp"], float, "0 takes the likeliest token"),
+    "top_k": (["--top-k"], int, "0: off"),
+    "top_p": (["--top-p"], float, "1: off"),
+    "min_p": (["--min-p"], float, "0: off"),
+    "repeat_penalty": (["--repeat-penalty"], float, "1: off"),
+    "frequency_penalty": (["--frequency-penalty"], float, "0: off"),
+    "presence_penalty": (["--presence-penalty"], float, "0: off"),
+    "seed": (["-s", "--seed"], int, "makes sampling repeatable; -1: random"),
+}
+
+
+def add_model(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model (SmolLM2-360M-Instruct at Q4_0 unless you name one)")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("-m", "--model", type=Path, metavar="FILE", help="a GGUF file, or a checkpoint's folder")
+    source.add_argument("-hf", "--hf-repo", metavar="USER/REPO[:QUANT]", help="a Hugging Face repository")
+    group.add_argument(
+        "-c", "--ctx-size", type=int, default=4096, metavar="N", help="tokens of context (4096); 0: the model's own"
+    )
+    group.add_argument("-t", "--threads", type=int, metavar="N", help="one for each core by default")
+    group.add_argument("-ngl", "--n-gpu-layers", type=int, default=-1, metavar="N", help="all by default")
+    group.add_argument("--rpc", metavar="HOST:PORT,...", help="workers that hold the model's layers")
+
+
+def model_source(arguments: Namespace) -> Any:
+    return arguments.model or arguments.hf_repo
+
+
+def load_model(arguments: Namespace, source: Any = None) -> "Model":
+    from ..api import load
+
+    return load(
+        source or model_source(arguments),
+        context=arguments.ctx_size,
+        threads=arguments.threads,
+        gpu_layers=arguments.n_gpu_layers,
+        rpc=[endpoint.strip() for endpoint in arguments.rpc.split(",")] if arguments.rpc else (),
+    )
+
+
+def add_steering(parser: ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--steer",
+        action="append",
+        default=[],
+        required=required,
+        metavar="NAME_OR_PATH[:STRENGTH][:OPTION]",
+        help=f"may be repeated. Options: {specs.OPTIONS}",
+    )
+
+
+def add_generation(parser: ArgumentParser) -> None:
+    add_steering(parser)
+    parser.add_argument("--contrast", nargs=2, metavar=("FOR", "AGAINST"), help="steer by two versions of each prompt")
+    parser.add_argument("--contrast-strength", type=float, default=Contrast.strength, metavar="S", help="(%(default)s)")
+    parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="replaces the model's own")
+    group = parser.add_argument_group("sampling")
+    defaults: dict[str, Any] = dict(DEFAULTS)
+    for name, (flags, kind, meaning) in _SAMPLING_FLAGS.items():
+        default = "" if defaults[name] is None else " (%(default)s)"
+        group.add_argument(*flags, dest=name, type=kind, default=defaults[name], metavar="N", help=meaning + default)
+    add_model(parser)
+
+
+def steering(arguments: Namespace, model: "Model") -> list[Rule | Contrast]:
+    rules: list[Rule | Contrast] = [specs.rule(spec, model) for spec in arguments.steer]
+    if arguments.contrast:
+        rules.append(Contrast(arguments.contrast[0], arguments.contrast[1], arguments.contrast_strength))
+    return rules
+
+
+def sampling(arguments: Namespace) -> Sampling:
+    given: Any = {name: getattr(arguments, name) for name in _SAMPLING_FLAGS}
+    given.update({name: None for name in ("max_tokens", "seed") if given[name] == -1})
+    return with_defaults(given)
+
+
+def add_prompt(parser: ArgumentParser) -> None:
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="read from standard input if absent")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+
+
+def prompt(arguments: Namespace) -> str:
+    if arguments.prompt is not None:
+        return arguments.prompt
+    piped = "" if sys.stdin.isatty() else sys.stdin.read()
+    if not piped.strip():
+        raise Error("Give a prompt with -p, or on standard input.")
+    return piped if arguments.raw else piped.strip()
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
+def add_output(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)
+
+
+def check_output(output: Path, *inputs: str | os.PathLike[str] | None) -> None:
+    """Before the work starts, and so that a slip of the hand does not overwrite what is being read."""
+    check_writable(output)
+    for source in inputs:
+        if source and output.exists() and Path(source).exists() and output.samefile(source):
+            raise Error(f"{output} is also an input. Write to another file.")
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError as fault:
+        raise ArgumentTypeError(f"{text!r} is not a list of numbers such as -1,0,1") from fault

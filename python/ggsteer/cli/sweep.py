@@ -1,0 +1,46 @@
+"""Answer one prompt at many strengths, side by side.
+
+ggsteer sweep -p "How was your day?" --steer happy --strengths=-1,0,1
+"""
+
+import secrets
+from argparse import ArgumentParser, Namespace
+
+from ..errors import Error
+from ..steering import scaled
+from . import options
+from .output import show_json, show_table
+
+
+def add_options(parser: ArgumentParser) -> None:
+    options.add_prompt(parser)
+    parser.add_argument(
+        "--strengths",
+        type=options.numbers,
+        default="-1,-0.5,0,0.5,1",
+        metavar="A,B,...",
+        help="each multiplies all the steering (%(default)s)",
+    )
+    options.add_json(parser)
+    options.add_generation(parser)
+    parser.set_defaults(max_tokens=96, temperature=0.0)
+
+
+def run(arguments: Namespace) -> None:
+    if not arguments.steer and not arguments.contrast:
+        raise Error("There is nothing to sweep. Give --steer or --contrast.")
+    prompt, sampling = options.prompt(arguments), options.sampling(arguments)
+    if sampling["seed"] is None:
+        sampling["seed"] = secrets.randbits(32)  # one for all, so that only the strength differs
+    with options.load_model(arguments) as model:
+        rules = options.steering(arguments, model)
+        steers = [scaled(rules, strength) for strength in arguments.strengths]
+        raw = arguments.raw or model.tokenizer.template is None
+        replies = model.batch([prompt], steers, system=arguments.system_prompt, raw=raw, **sampling)
+    results = list(zip(arguments.strengths, replies, strict=True))
+    if arguments.json:
+        show_json([{"strength": strength, "text": reply.text} for strength, reply in results])
+    else:
+        show_table(
+            ["strength", "reply"], [[f"{strength:+g}", reply.text.strip() + "\n"] for strength, reply in results]
+        )

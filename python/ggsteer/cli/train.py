@@ -1,0 +1,134 @@
+"""Train a vector from a sentence or a data set.
+
+ggsteer train "Talk like a pirate." -o pirate.gguf
+ggsteer train "Be formal." --against "Be casual." -o formal.gguf
+ggsteer train --data pairs.json --method logistic -o honest.gguf
+ggsteer train --personas happy sad --data stems.json -o happy.gguf
+ggsteer train "Be brief." --checkpoint user/repo --device cuda -o brief.gguf
+"""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+
+from ..backend import Backend
+from ..contrast import stimuli
+from ..contrast.datasets import Columns, load_examples, load_texts
+from ..contrast.examples import Examples
+from ..contrast.methods import METHODS
+from ..errors import Error, require_extra
+from ..progress import note
+from ..training.recipes import Recipe
+from ..vector import parse_layers
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("sentence", nargs="?", help="the behaviour, as you would put it in a prompt")
+    options.add_output(parser, "where to write the vector")
+    parser.add_argument("--against", metavar="SENTENCE", help="the behaviour at strength -1")
+    parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="instead of a sentence")
+    parser.add_argument("--method", choices=["distill", "quick", *METHODS], help="chosen for you by default")
+    parser.add_argument(
+        "--effort", type=float, default=1.0, metavar="X", help="for a sentence: 2 takes twice as long, 0.5 half"
+    )
+    parser.add_argument("--layers", metavar="A-B", help="chosen for you by default")
+    parser.add_argument("--no-calibrate", action="store_true", help="keep the raw scale and all layers")
+    parser.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+
+    data = parser.add_argument_group("data sets (.json, .jsonl, .csv, .tsv, .txt)")
+    data.add_argument("--data", type=Path, metavar="FILE", help="pairs, labelled rows, or the positive side")
+    data.add_argument("--against-data", type=Path, metavar="FILE", help="the negative side")
+    data.add_argument("--raw", action="store_true", help="the texts are complete prompts: apply no template")
+    data.add_argument(
+        "--read", choices=["last", "reply"], default="last", help="at the last token, or averaged over the reply"
+    )
+    for column in fields(Columns):
+        flag = "--positive-label" if column.name == "positive_label" else f"--{column.name}-column"
+        data.add_argument(flag, dest=f"column_{column.name}", metavar="NAME")
+    data.add_argument(
+        "--personas", nargs=2, metavar=("A,B", "X,Y"), help="make pairs of these over the texts in --data"
+    )
+    data.add_argument("--template", default=stimuli.PERSONA, metavar="TEXT", help='for --personas ("%(default)s")')
+    data.add_argument(
+        "--over",
+        choices=["stems", "cuts", "questions"],
+        default="stems",
+        help="what those texts are: starts of replies, the same with all their token prefixes, or questions",
+    )
+    data.add_argument("--amount-of", metavar="CONCEPT", help="ask how much of this each text shows, and read there")
+
+    torch = parser.add_argument_group("PyTorch")
+    torch.add_argument("--checkpoint", metavar="REPO_OR_FOLDER", help="train in PyTorch alone, with no GGUF model")
+    torch.add_argument("--device", help="cpu, cuda, mps, or auto to spread the model over all GPUs")
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from ..training.trainer import train
+
+    _check_combination(arguments)
+    options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model, arguments.recipe)
+    layers = parse_layers(arguments.layers) if arguments.layers else None
+    subject = _subject(arguments)
+    model = _backend(arguments)
+    if isinstance(subject, list):
+        subject = _with_personas(arguments, subject, model)
+    vector = train(
+        model,
+        subject,
+        method=arguments.method,
+        layers=layers,
+        effort=arguments.effort,
+        seed=arguments.seed,
+        calibrate=not arguments.no_calibrate,
+        device=arguments.device,
+        read=arguments.read,
+        raw=arguments.raw,
+    )
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, all processes hold the same vector
+        vector.save(arguments.output)
+        note(f"Wrote {arguments.output}.")
+
+
+def _check_combination(arguments: Namespace) -> None:
+    if sum(source is not None for source in (arguments.sentence, arguments.recipe, arguments.data)) != 1:
+        raise Error("Give one thing to train from: a sentence, --recipe or --data.")
+    needs = {"against": "sentence", "against_data": "data", "personas": "data", "amount_of": "data", "raw": "data"}
+    for option, needed in needs.items():
+        if getattr(arguments, option) and getattr(arguments, needed) is None:
+            raise Error(f"--{option.replace('_', '-')} goes with {'a sentence' if needed == 'sentence' else '--data'}.")
+    if arguments.personas and (arguments.against_data or arguments.amount_of):
+        raise Error("--personas makes both sides itself, so it takes neither --against-data nor --amount-of.")
+    if arguments.checkpoint and options.model_source(arguments):
+        raise Error("--checkpoint trains with no GGUF model, so leave out -m and -hf.")
+
+
+def _subject(arguments: Namespace) -> Recipe | Examples | list[str]:
+    if arguments.recipe:
+        return Recipe.load(arguments.recipe)
+    if arguments.data is None:
+        return Recipe(arguments.sentence, arguments.against)
+    columns = Columns(**{column.name: getattr(arguments, f"column_{column.name}") for column in fields(Columns)})
+    if arguments.personas:
+        return load_texts(arguments.data, columns.text)
+    examples = load_examples(arguments.data, arguments.against_data, columns)
+    return stimuli.from_scenarios(arguments.amount_of, examples) if arguments.amount_of else examples
+
+
+def _with_personas(arguments: Namespace, texts: list[str], model: Backend) -> Examples:
+    positive, negative = ([persona.strip() for persona in side.split(",")] for side in arguments.personas)
+    if arguments.over == "questions":
+        return stimuli.from_questions(positive, negative, texts, arguments.template)
+    cut_by = model.tokenizer if arguments.over == "cuts" else None
+    return stimuli.from_stems(positive, negative, texts, arguments.template, cut_by)
+
+
+def _backend(arguments: Namespace) -> Backend:
+    if not arguments.checkpoint:
+        return options.load_model(arguments)
+    require_extra("train", "--checkpoint")
+    from ..pytorch.backend import load_checkpoint
+
+    return load_checkpoint(arguments.checkpoint, device=arguments.device)

@@ -1,0 +1,1 @@
+"""Data sets, stimuli, and the methods that turn activations into a direction."""

@@ -1,0 +1,125 @@
+"""What a vector does at each strength, and how much of it survives each quantization."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ggsteer_convert import Array
+
+from .. import progress
+from ..contrast.examples import Examples, exchange
+from ..contrast.extraction import extract
+from ..runtime.model import Model
+from ..steering import unit
+from ..training.teacher import material
+from ..vector import Vector
+from .measures import Asked, Condition, judged
+from .statistics import paired_ratio, share
+
+_RETENTION_PROMPTS = 12
+_RETRAINED_PAIRS = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    vector: Vector
+    judge: str | None  # without one, only retention, cosine, speed and memory are measured
+    prompts: Asked
+    strengths: Sequence[float]
+    tokens: int = 64
+
+
+def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Model]) -> dict[str, Any]:
+    """The report, as JSON data. Retention and cosine compare each quantization with the first."""
+    comparison = _Comparison(setup)
+    results = []
+    for name in quantizations:
+        before = psutil.Process().memory_info().rss
+        with load(name) as model:
+            progress.note(f"Measuring {name}.")
+            model.shape.check(setup.vector)
+            speed = Condition(model, Vector(setup.vector.directions)).tokens_per_second()
+            results.append(
+                {
+                    "name": name,
+                    "bits_per_weight": 8 * model.weights.size / model.weights.parameters,
+                    "weights_mib": model.weights.size / 2**20,
+                    "memory_mib": (psutil.Process().memory_info().rss - before) / 2**20,
+                    "tokens_per_second": speed,
+                    "cosine": comparison.cosine(model),
+                    "conditions": _conditions(setup, model, comparison),
+                }
+            )
+    facts = asdict(setup.vector.facts)
+    return {"model": model.shape.name, "vector": facts, "judge": setup.judge, "quantizations": results}
+
+
+def random_like(vector: Vector, seed: int = 0) -> Vector:
+    """The same norm at each layer, in a random direction."""
+    random = np.random.default_rng(seed)
+    return Vector({b: unit(random.standard_normal(len(v))) * np.linalg.norm(v) for b, v in vector.directions.items()})
+
+
+def _conditions(setup: Setup, model: Model, comparison: "_Comparison") -> list[dict[str, Any]]:
+    bare, sentence = Vector(setup.vector.directions), setup.vector.facts.sentence  # bare: no notes about its range
+    conditions: list[tuple[str, float | None, Condition]] = []
+    if setup.judge:
+        conditions += [("unsteered", None, Condition(model)), ("random", None, Condition(model, random_like(bare)))]
+        conditions += [("prompt", None, Condition(model, system=sentence))] if sentence else []
+    conditions += [("vector", strength, Condition(model, bare * strength)) for strength in setup.strengths]
+    rows = []
+    with progress.stage("Measuring", len(conditions)) as advance:
+        for name, strength, condition in conditions:
+            row: dict[str, Any] = {"name": name, "strength": strength}
+            row["retention"] = comparison.retention(condition, strength) if strength else None
+            rows.append(row | (_behaviour(setup, setup.judge, condition) if setup.judge else {}))
+            advance(1)
+    return rows
+
+
+def _behaviour(setup: Setup, judge: str, condition: Condition) -> dict[str, Any]:
+    questions = [question for question, _ in setup.prompts]
+    replies = condition.replies(questions, setup.tokens)
+    verdicts = judged(judge, setup.prompts, replies)
+    shares = {part: share([getattr(v, part) for v in verdicts]) for part in ("success", "concept", "fluent", "answers")}
+    return shares | {
+        "accuracy": condition.accuracy(),
+        "kl": condition.divergence(questions, setup.tokens),
+        "still_declines": condition.still_declines(),
+        "replies": [
+            {"question": question, "text": text, **asdict(verdict)}
+            for question, text, verdict in zip(questions, replies, verdicts, strict=True)
+        ],
+    }
+
+
+class _Comparison:
+    """Remembers what the first model gave."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._questions = [question for question, _ in setup.prompts[:_RETENTION_PROMPTS]]
+        self._reference: dict[float, tuple[list[str], list[float]]] = {}
+        self._retrained: Array | None = None
+
+    def retention(self, condition: Condition, strength: float) -> Any:
+        if strength not in self._reference:
+            # Sampled, because a model's greedy replies would flatter it against the others.
+            texts = condition.samples(self._questions, self._setup.tokens)
+            self._reference[strength] = texts, condition.effects(self._questions, texts)
+        texts, whole = self._reference[strength]
+        return paired_ratio(condition.effects(self._questions, texts), whole) if sum(whole) > 1 else None
+
+    def cosine(self, model: Model) -> float | None:
+        """Of mean-difference vectors, which have no sampling in them, so that only the quantization differs."""
+        facts = self._setup.vector.facts
+        if not facts.sentence:
+            return None
+        questions = material()["questions"][:_RETRAINED_PAIRS]
+        pairs = Examples.of_pairs((exchange(q, "", facts.sentence), exchange(q, "", facts.against)) for q in questions)
+        retrained = unit(np.array(list(extract(model, pairs).vector.directions.values())))
+        self._retrained = retrained if self._retrained is None else self._retrained
+        return float((retrained * self._retrained).sum(1).mean())

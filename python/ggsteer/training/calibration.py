@@ -1,0 +1,161 @@
+"""Choosing a vector's layers and dose, so that strength 1 is the strongest that stays fluent and on topic."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+import numpy as np
+
+from .. import progress
+from ..backend import Backend
+from ..errors import Error, warn
+from ..vector import Vector, spell_layers
+from .teacher import material
+from .trials import Trial, Trials
+
+_BANDS = [(0.35, 0.75), (0.2, 0.55), (0.55, 0.9)]  # shares of the depth; the first is the default
+_STARTING_DAMAGE = 0.6  # nats a token, at which an unscaled vector's search begins
+_STEP = 1.2
+_MOST_STEPS = 12
+# Shares of the unsteered model's fluent, or fluent and on-topic, replies.
+_FLUENT = 0.6
+_ON_TOPIC = 0.4
+_WELL = 0.7
+_MOST_ADDED_SURPRISE = 1.1  # nats a token
+_LEAST_DAMAGE = 0.02
+_LEAST_EVIDENCE = 2.0
+
+
+def calibrate(
+    model: Backend,
+    vector: Vector,
+    *,
+    layers: Iterable[int] | None = None,
+    questions: Sequence[str] = (),
+    benefit: Callable[[Vector], float] | None = None,
+) -> Vector:
+    """Needs no model but the one being steered, and logs one reply before and after.
+
+    `questions` join the everyday ones that are tried. `benefit` scores a choice of layers at equal damage.
+    """
+    model.shape.check(vector.described(model_id=None))
+    facts = vector.facts
+    if facts.operator:
+        raise Error("This vector is meant to be projected out, so it has no dose to set.")
+    if not any(direction.any() for direction in vector.directions.values()):
+        raise Error("The vector is all zeros, so it has no effect at any strength.")
+    has_dose = facts.usable_range is not None or facts.method in ("distill", "quick")
+    vector = Vector(vector.directions) if layers is None else Vector(vector.only(model.shape.layers(layers)).directions)
+    model.forget()
+    with progress.stage("Calibrating", 8) as advance:
+        checks = material()["checks"]
+        trials = Trials(model, [*questions[:4], *checks][: len(checks)], facts.sentence)
+        advance(1)
+        if not has_dose or layers is not None:
+            choices = [vector] if layers is not None else _bands(vector, model.shape.blocks)
+            scaled = [at_starting_damage(choice, trials) for choice in (choices if benefit else choices[:1])]
+            vector = max(scaled, key=benefit) if benefit and len(scaled) > 1 else scaled[0]
+        up = _Search(vector, trials, advance)
+        # A model that is weak in the wanted language is most on topic where the vector no longer works.
+        is_needed = (
+            (lambda this, next_: trials.evidence(next_) < 0.75 * trials.evidence(this)) if facts.sentence else None
+        )
+        dose = up.descend(up.climb(1.0), is_needed) if trials.damage(vector) >= _LEAST_DAMAGE else 1.0
+        down = _Search(-vector, trials, advance)
+        opposite = (
+            dose / 2 if facts.method == "distill" and not facts.against else dose
+        )  # its far side was never fitted
+        while not down.is_fluent(opposite) and opposite > dose / 8:
+            opposite /= _STEP if facts.against else 2
+        if facts.against and down.is_fluent(opposite) and opposite > dose / 2:
+            dose = opposite  # both ends are promised
+        _report(vector * dose, up.trial(dose), trials, fluent=up.is_fluent(dose), has_sentence=bool(facts.sentence))
+    known = model.shape.facts()
+    facts = replace(facts, lowest=-opposite / dose, highest=up.last_fluent(dose) / dose)
+    facts = replace(facts, model=known.model, model_id=known.model_id, model_blocks=known.model_blocks)
+    progress.note(
+        f"Layers {spell_layers(vector.layers)}; usable from strength {facts.lowest:.2g} to {facts.highest:.2g}."
+    )
+    return Vector((vector * dose).directions, facts)
+
+
+def _bands(vector: Vector, blocks: int) -> list[Vector]:
+    """A direction at every layer counts the same difference many times, and spoils the first and last blocks."""
+    if len(vector.layers) < 0.75 * blocks:
+        return [vector]
+    bands = [range(max(1, int(start * blocks)), int(stop * blocks) + 1) for start, stop in _BANDS]
+    return [vector.only(band) for band in bands if set(band) & set(vector.layers)] or [vector]
+
+
+def at_starting_damage(vector: Vector, trials: Trials) -> Vector:
+    """Damage grows about as the square of the strength, between rounding noise and saturation."""
+    vector *= 1 / max(float(np.linalg.norm(direction.astype(float))) for direction in vector.directions.values())
+    for _ in range(10):
+        ratio = _STARTING_DAMAGE / max(trials.damage(vector), 1e-9)
+        vector *= float(np.clip(ratio**0.45, 0.1, 10))
+        if 0.6 < ratio < 1.6:
+            break
+    return vector
+
+
+class _Search:
+    """Along one side of a vector."""
+
+    def __init__(self, vector: Vector, trials: Trials, advance: Callable[[int], object]) -> None:
+        self._vector = vector
+        self._trials = trials
+        self._advance = advance
+        self._tried: dict[float, Trial] = {}
+
+    def trial(self, strength: float) -> Trial:
+        strength = round(strength, 6)
+        if strength not in self._tried:
+            self._tried[strength] = self._trials.run(self._vector * strength)
+            self._advance(1)
+        return self._tried[strength]
+
+    def is_fluent(self, strength: float) -> bool:
+        return self.trial(strength).fluent >= _FLUENT * self._trials.plain.fluent
+
+    def is_sound(self, strength: float) -> bool:
+        return self.is_fluent(strength) and self.trial(strength).sound >= _ON_TOPIC * self._trials.plain.sound
+
+    def climb(self, strength: float) -> float:
+        """A few replies are a noisy test, so a step up must leave them clearly well."""
+        for _ in range(_MOST_STEPS):
+            if not self._is_well(strength) or not self._is_well(strength * _STEP):
+                break
+            strength *= _STEP
+        return strength
+
+    def descend(self, strength: float, is_needed: Callable[[Trial, Trial], bool] | None) -> float:
+        """To a sound strength; or to a fluent one that `is_needed`, compared with the next."""
+        for _ in range(_MOST_STEPS):
+            if self.is_sound(strength):
+                break
+            if is_needed and self.is_fluent(strength) and is_needed(self.trial(strength), self.trial(strength / _STEP)):
+                break
+            strength /= _STEP
+        return strength
+
+    def last_fluent(self, dose: float) -> float:
+        """Past the dose, replies drift off the topic before they stop being fluent."""
+        return max(
+            takewhile(self.is_fluent, sorted(tried for tried in self._tried if tried > dose + 1e-5)), default=dose
+        )
+
+    def _is_well(self, strength: float) -> bool:
+        trial, plain = self.trial(strength), self._trials.plain
+        is_familiar = trial.surprise <= plain.surprise + _MOST_ADDED_SURPRISE
+        return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound
+
+
+def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> None:
+    before, after = (" ".join(trials.text(each.replies[0]).split()) for each in (trials.plain, trial))
+    progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
+    if not fluent:
+        warn("The vector spoils the replies at every strength that was tried.")
+    elif trial.replies == trials.plain.replies or trials.damage(vector) < _LEAST_DAMAGE:
+        warn("The vector has no measurable effect at any strength that stays fluent.")
+    elif has_sentence and trials.evidence(trial) - trials.evidence(trials.plain) < _LEAST_EVIDENCE:
+        warn("The vector has no measurable effect: its replies follow the sentence no more than plain ones do.")

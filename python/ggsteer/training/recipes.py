@@ -1,0 +1,61 @@
+"""Recipes: what to train a vector from. The library's are in vectors/, with vectors for the bundled models."""
+
+import importlib.util
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from ggsteer_convert.files import MIB, first_bytes
+
+from ..errors import Error
+
+_LONGEST_SENTENCE = 2000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sentence: str
+    against: str | None = None  # the behaviour at strength −1
+    questions: tuple[str, ...] = ()  # that bring the behaviour out, where everyday ones would not
+    judge: str | None = None  # how `bench` recognises it
+    prompts: str = "general"  # which of `bench`'s sets to ask
+
+    def __post_init__(self) -> None:
+        for text in (self.sentence, *([] if self.against is None else [self.against]), *self.questions):
+            if not isinstance(text, str) or not text.strip() or len(text) > _LONGEST_SENTENCE:
+                raise Error(
+                    f"A sentence or question is 1 to {_LONGEST_SENTENCE:,} characters of text, not {text!r:.60}."
+                )
+        if self.sentence == self.against:
+            raise Error("The sentence and its opposite are the same.")
+
+    @classmethod
+    def load(cls, name_or_path: str | Path) -> "Recipe":
+        path = library().get(str(name_or_path).casefold(), Path(name_or_path))
+        if not path.suffix and not path.exists():
+            raise Error(f"There is no recipe {name_or_path!r}. The library has {', '.join(library())}.")
+        first_bytes(path, "a recipe", MIB)
+        try:
+            entries = tomllib.loads(path.read_text("utf-8-sig"))
+        except ValueError as fault:
+            raise Error(f"{path} is not valid TOML: {fault}.") from fault
+        known = [field.name for field in fields(cls)]
+        if "sentence" not in entries or set(entries) - set(known) or not isinstance(entries.get("questions", []), list):
+            raise Error(f"{path} needs a sentence, and may have {', '.join(known[1:])}; it has {', '.join(entries)}.")
+        return cls(**{**entries, "questions": tuple(entries.get("questions", ()))})
+
+
+def library_folder() -> Path:
+    spec = importlib.util.find_spec("ggsteer_vectors")
+    if spec is None or not spec.submodule_search_locations:
+        raise Error("ggsteer's library of vectors is missing. Install ggsteer again.")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def library() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(library_folder().glob("*.toml"))}
+
+
+def bundled(name: str) -> list[Path]:
+    """A recipe's trained vectors, each in a folder named after its model."""
+    return sorted(library_folder().glob(f"*/{name}.gguf"))

@@ -1,0 +1,123 @@
+"""From a sentence to an uncalibrated vector: a teacher writes examples, and `distill` or `quick` fits them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from ..backend import Backend, Reads
+from ..errors import Error, is_installed, require_extra
+from ..progress import note
+from ..runtime.model import Model
+from ..runtime.tensors import Tensors, shard_names
+from ..vector import Vector
+from . import teacher
+from .recipes import Recipe
+from .teacher import GROUP, Lesson
+
+if TYPE_CHECKING:
+    from ..pytorch.backend import TorchModel
+
+_FIRST_QUESTIONS = {"distill": 32, "quick": 20}
+_CORRECTED_QUESTIONS = 20
+_SPARE_BYTES = 3 * 2**30  # beyond the weights: activations and PyTorch itself
+
+
+def from_sentence(
+    model: Backend,
+    recipe: Recipe,
+    method: str | None,
+    layers: list[int] | None,
+    effort: float,
+    seed: int,
+    device: str | None,
+) -> Vector:
+    if model.tokenizer.template is None:
+        raise Error(f"{model.shape.name} has no chat template, so it cannot follow a sentence. Train it from --data.")
+    method = _choose_method(model, method, device)
+    layers = layers or list(range(1, model.shape.blocks))
+    student = _student(model, device) if method == "distill" else None  # first, so that it fails early
+
+    everyday = cycle(teacher.material()["questions"])
+    own = cycle(recipe.questions) if recipe.questions else everyday
+    questions = (next(source) for source in cycle([own, own, own, everyday]))
+
+    def lessons(count: int, round_: int, pupil: Vector | None = None) -> list[Lesson]:
+        groups = max(1, round(count * effort / GROUP / (1.5 if recipe.against else 1)))
+        asked = list(islice(questions, groups * GROUP))
+        return teacher.teach(model, teacher.exercises(recipe.sentence, recipe.against, asked, 2 * seed + round_), pupil)
+
+    first = lessons(_FIRST_QUESTIONS[method], 0)
+    if student:
+        from . import distill
+
+        sizes = _typical_sizes(model, first, layers)
+        draft = distill.fit(student, first, layers, sizes, seed)
+        corrections = lessons(_CORRECTED_QUESTIONS, 1, Vector(dict(zip(layers, draft, strict=True))))
+        directions = distill.fit(student, corrections + first[: len(corrections)], layers, sizes, seed, draft)
+    else:
+        from . import quick
+
+        assert isinstance(model, Model)
+        directions = quick.fit(model, first, layers)
+    facts = replace(model.shape.facts(), method=method, sentence=recipe.sentence, against=recipe.against, seed=seed)
+    return Vector(dict(zip(layers, directions, strict=True)), facts)
+
+
+def _choose_method(model: Backend, method: str | None, device: str | None) -> str:
+    if method not in (None, *_FIRST_QUESTIONS):
+        raise Error(f"A sentence is trained by distill or quick, not {method!r}, which needs a data set.")
+    if method == "quick" and not isinstance(model, Model):
+        raise Error("quick runs in llama.cpp. With a checkpoint, use distill.")
+    if method == "distill":
+        require_extra("train", "distill")
+    if method:
+        return method
+    obstacle = _obstacle(model, device) if isinstance(model, Model) else None
+    note(
+        f"Training by quick: {obstacle}." if obstacle else "Training by distill: PyTorch knows this model and has room."
+    )
+    return "quick" if obstacle else "distill"
+
+
+def _obstacle(model: Model, device: str | None) -> str | None:
+    """Why distill cannot run, if it cannot."""
+    if not is_installed("train"):
+        return 'distill, which is stronger, needs PyTorch (pip install ".[train]")'
+    from ..pytorch import loading
+
+    if model.checkpoint is None and len(shard_names(str(model.weights.path))) > 1:
+        return "transformers cannot load a split GGUF"
+    if model.checkpoint is None and not loading.reads_gguf(model.shape.architecture):
+        return f"transformers cannot load a {model.shape.architecture!r} GGUF"
+    chosen = loading.choose_device(None if device == "auto" else device)
+    needed = model.weights.parameters * loading.fastest_dtype(chosen).itemsize + _SPARE_BYTES
+    if model.checkpoint is None and chosen.type == "cpu":
+        needed += 4 * model.weights.parameters  # transformers unpacks a GGUF to float32 first
+    free = loading.free_memory(chosen)
+    if needed > free and device != "auto":
+        return f"distill needs {needed / 2**30:.0f} GiB on the {chosen.type}, and {free / 2**30:.0f} are free"
+    return None
+
+
+def _student(model: Backend, device: str | None) -> "TorchModel":
+    from ..pytorch.backend import TorchModel
+    from ..pytorch.loading import load_twin
+
+    if isinstance(model, TorchModel):
+        return model
+    assert isinstance(model, Model)
+    path = model.weights.path
+    return TorchModel(load_twin(path, model.checkpoint, device, Tensors(path).read), model.tokenizer, model.shape.name)
+
+
+def _typical_sizes(model: Backend, lessons: Sequence[Lesson], layers: list[int]) -> Array:
+    """Of one unit of each layer's output, in a reply."""
+    texts = [[*lesson.prompt, *lesson.reply[:16]] for lesson in lessons[:GROUP]]
+    replies = Reads.spans([len(lesson.prompt) for lesson in lessons[:GROUP]], list(map(len, texts)), 0)
+    hidden = model.capture(texts, Reads.of(replies.text, replies.position, np.arange(len(replies.text))), layers)
+    return np.median(np.sqrt((hidden**2).mean(-1)), axis=0)

@@ -1,0 +1,87 @@
+"""`train`: picks the method, runs it, and calibrates the result."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backend import Backend
+from ..contrast.datasets import Columns, examples_of, load_examples
+from ..contrast.encoding import Read, encode
+from ..contrast.examples import Examples
+from ..contrast.extraction import Extraction, extract
+from ..errors import Error, finite, warn
+from ..odds import divergence
+from ..progress import note
+from ..vector import Vector
+from . import calibration
+from .recipes import Recipe
+from .sentence import from_sentence
+
+_COMPARED_PAIRS = 8
+
+
+def train(
+    model: Backend,
+    subject: str | Recipe | Examples | os.PathLike[str] | Sequence[Any],
+    against: str | None = None,
+    *,
+    method: str | None = None,
+    layers: Iterable[int] | None = None,
+    effort: float = 1.0,
+    seed: int = 0,
+    calibrate: bool = True,
+    device: str | None = None,
+    read: Read = "last",
+    raw: bool = False,
+) -> Vector:
+    """From a sentence, with `against` as its opposite; or from a data set's `Path`, its rows, or `Examples`.
+
+    A sentence is trained by "distill" or "quick", for a time in proportion to `effort`. A data set is trained by
+    "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw` applies no template.
+    """
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise Error(f"A seed is a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    if not 0.1 <= finite(effort, "Effort") <= 50:
+        raise Error(f"Effort goes from 0.1 to 50, not {effort:g}.")
+    if against is not None and not isinstance(subject, str):
+        raise Error("`against` is the opposite of a sentence. A data set or a recipe holds both sides itself.")
+    chosen = None if layers is None else sorted(set(model.shape.layers(layers)))
+    model.forget()
+    if isinstance(subject, str | Recipe):
+        recipe = Recipe(subject, against) if isinstance(subject, str) else subject
+        vector = from_sentence(model, recipe, method, chosen, effort, seed, device)
+        return calibration.calibrate(model, vector, questions=recipe.questions) if calibrate else vector
+
+    if not isinstance(subject, Examples):
+        subject = load_examples(subject) if isinstance(subject, os.PathLike) else examples_of(subject, Columns())
+    extraction = extract(model, subject, method or "mean", layers=chosen, read=read, raw=raw, seed=seed)
+    _report_separation(extraction)
+    if not calibrate:
+        return extraction.vector
+    return calibration.calibrate(model, extraction.vector, layers=chosen, benefit=_closeness(model, subject, raw))
+
+
+def _report_separation(extraction: Extraction) -> None:
+    if not extraction.separation:
+        note("There are too few examples to hold some out and measure their separation.")
+        return
+    by_layer = "  ".join(f"{layer}:{score:.2f}" for layer, score in extraction.separation.items())
+    note(f"Separation by layer, on {extraction.held_out} held-out examples a side (0.5 is chance):\n  {by_layer}")
+    # The best of many layers beats chance by luck, so the test is on the upper quartile.
+    if np.quantile(list(extraction.separation.values()), 0.75) < min(0.5 + 1 / extraction.held_out**0.5, 0.99):
+        warn("Held-out examples are separated no better than by chance. The vector may carry no signal.")
+
+
+def _closeness(model: Backend, examples: Examples, raw: bool) -> Callable[[Vector], float]:
+    """How near a vector brings the odds of what follows a negative to those of what follows a positive."""
+    picks = np.linspace(0, min(len(examples.positive), len(examples.negative)) - 1, _COMPARED_PAIRS).astype(int)
+    few = Examples.of_pairs((examples.positive[i], examples.negative[i]) for i in sorted(set(picks)))
+    with warnings.catch_warnings(action="ignore"):  # the same texts were just warned about
+        texts = encode(model.tokenizer, few, "last", raw).texts
+    positive, negative = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+    any_token = [[0]] * len(positive)
+    goal = np.concatenate(list(model.logits(positive, any_token)))
+    return lambda vector: -divergence(goal, np.concatenate(list(model.logits(negative, any_token, vector)))).mean()

@@ -1,0 +1,158 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ggsteer
+from ggsteer import Error, When
+from ggsteer.cli import output
+from tiny import random_vector
+
+VECTOR = random_vector(1)
+
+
+@pytest.fixture
+def vector(tmp_path):
+    path = tmp_path / "C:\\my vectors, v1:2.gguf"
+    VECTOR.save(path)
+    return path
+
+
+@pytest.fixture
+def greedy(model):
+    return ["-m", model.weights.path, "--temp", "0", "-n", "6", "-t", "1"]
+
+
+def answer(model, prompt, steer=None, **options):
+    return model.chat(prompt, steer, temperature=0, max_tokens=6, **options).text
+
+
+def test_run_prints_the_reply_alone(cli, model, greedy, vector, monkeypatch):
+    expected = answer(model, "Hi", -0.5 * VECTOR, system="Be brief") + "\n"
+    command = ["run", *greedy, "--steer", f"{vector}:-0.5", "-sys", "Be brief"]
+    assert cli(*command, "-p", "Hi") == (expected, "")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+    assert cli(*command) == (expected, "")
+
+
+def test_run_watches(cli, model, greedy, vector):
+    reply = json.loads(cli("run", *greedy, "-p", "Hi", "--json", "--watch", f"{vector}@2")[0])
+    expected = model.chat("Hi", temperature=0, max_tokens=6, watch=[ggsteer.Reading.along(VECTOR, 2)])
+    assert [token["readings"] for token in reply["tokens"]] == [
+        pytest.approx(token.readings) for token in expected.tokens
+    ]
+
+
+def test_sweep(cli, model, greedy, vector):
+    rows = json.loads(cli("sweep", *greedy, "-p", "Hi", "--steer", f"{vector}:2", "--strengths=-1,0,1", "--json")[0])
+    assert rows == [{"strength": s, "text": answer(model, "Hi", 2 * s * VECTOR)} for s in (-1, 0, 1)]
+
+
+def test_chat(cli, model, greedy, vector, monkeypatch):
+    lines = [
+        "Hi",
+        f'/steer "{vector}:2"',
+        "/steer nothing.gguf",
+        "/regen",
+        "More",
+        "/steer off",
+        "/clear",
+        "Hi",
+        "/bye",
+        "unread",
+    ]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    out, err = cli("chat", *greedy)
+    plain, steered = answer(model, "Hi"), answer(model, "Hi", 2 * VECTOR)
+    history = [
+        {"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", steered), ("user", "More")]
+    ]
+    assert out == "\n".join([plain, steered, answer(model, history, 2 * VECTOR), plain, ""])
+    assert "nothing.gguf does not exist" in err
+
+
+def test_chat_outlives_its_context(cli, greedy, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["a" * 40] * 12 + ["b" * 400, "still here"])))
+    _, err = cli("chat", *greedy, "-c", "256")
+    assert "forgets the oldest" in err and err.count("error:") == 1
+
+
+def test_steering_options(model, vector):
+    rule = ggsteer.rule(f"{vector}:-1e-1:clamp=3:keep-norm:first=4:layers=2-3:if={vector}@2<-.5:latch", model)
+    assert (rule.strength, rule.operator, rule.value, rule.keep_norm) == (-0.1, "clamp", 3, True)
+    assert (rule.when, rule.vector.layers) == (When.first(4), [2, 3])
+    assert (rule.gate.reading.layer, rule.gate.threshold, rule.gate.below, rule.gate.latch) == (2, -0.5, True, True)
+    for bad, cause in [
+        ("1:2", "twice"),
+        ("prompt:reply", "both"),
+        ("first=x", "whole number"),
+        ("0,5", "options"),
+        ("latch", "no if"),
+    ]:
+        with pytest.raises(Error, match=cause):
+            ggsteer.rule(f"{vector}:{bad}", model)
+
+
+def test_info(cli, tmp_path):
+    VECTOR.described(sentence="Be bold.", lowest=-1.0, highest=1.5).save(tmp_path / "v.gguf")
+    assert json.loads(cli("info", tmp_path / "v.gguf", "--json")[0])["layers"] == [1, 2, 3, 4, 5]
+    assert all(fact in cli("info", tmp_path / "v.gguf")[0] for fact in ("1-5", "Be bold.", "-1 to 1.5"))
+
+
+def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
+    whole = model.weights.path
+    (tmp_path / "cut.gguf").write_bytes(whole.read_bytes()[:-5000])
+    (tmp_path / "text.gguf").write_text("hello")
+    random_vector(0, width=8).save(tmp_path / "narrow.gguf")
+    run = ["run", "-p", "Hi", "-m"]
+    for arguments, cause in [
+        ([*run, tmp_path / "missing.gguf"], "does not exist"),
+        ([*run, tmp_path / "cut.gguf"], "corrupted or incomplete"),
+        ([*run, tmp_path / "text.gguf"], "not a GGUF"),
+        ([*run, vector], "a control vector, not a model"),
+        ([*run, whole, "--steer", whole], "a model, not a control vector"),
+        ([*run, whole, "--steer", tmp_path / "narrow.gguf"], "8 wide"),
+        ([*run, whole, "--steer", f"{vector}:nan"], "finite"),
+        ([*run, whole, "--steer", "pirat"], "pirate"),
+        ([*run, whole, "--temp", "hot"], "--temp"),
+        ([*run, whole, "-c", "-5"], "context"),
+        (["train", "Be bold.", "-m", whole, "-o", tmp_path / "no" / "v.gguf"], "does not exist"),
+        (["train", "Be bold.", "-m", whole, "-o", whole], "also an input"),
+        (["train", " ", "-m", whole, "-o", vector], "sentence"),
+        (["train", "Be bold.", "--method", "pca", "-m", whole, "-o", vector], "needs a data set"),
+    ]:
+        assert cause in cli(*arguments, fails=True)
+    assert ggsteer.Vector.load(vector).digest == VECTOR.digest
+
+
+def test_text_cannot_drive_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    output.show("a\x1b]0;title\x07\r\x9b\tb\n")
+    assert capsys.readouterr().out == "a\\x1b]0;title\\x07\\r\\x9b\tb\n\n"
+
+
+def test_ctrl_c_leaves_quietly(gguf_of):
+    command = [sys.executable, "-m", "ggsteer", "chat", "-m", gguf_of("llama"), "-n", "1", "-t", "1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"/help\n")
+        process.stdin.flush()
+        process.stderr.readline()
+        for _ in range(50):  # the first may land in a turn, which it only stops
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(2)
+                break
+            except subprocess.TimeoutExpired:
+                continue
+        assert process.returncode == 130 and b"Traceback" not in process.stderr.read()
+
+
+def test_help_imports_nothing_heavy():
+    heavy = "{'torch', 'llama_cpp', 'sklearn', 'gguf', 'rich', 'huggingface_hub'}"
+    script = (
+        f"import sys; from ggsteer.cli import parser; parser().format_help(); sys.exit(str({heavy} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "set()\n"

@@ -1,0 +1,165 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ggsteer import Error
+from ggsteer.contrast import stimuli
+from ggsteer.contrast.datasets import Columns, load_examples
+from ggsteer.contrast.examples import Examples, exchange
+
+PAIRS = Examples(["I won, at last", "Très bien"], ["I lost; again", 'A "bad"\nday'])
+CLEAN = 'positive,negative\n"I won, at last",I lost; again\nTrès bien,"A ""bad""\nday"\n'
+SEMICOLONS = 'positive;negative\nI won, at last;"I lost; again"\nTrès bien;"A ""bad""\nday"\n'
+RECORDS = [{"positive": a, "negative": b} for a, b in zip(PAIRS.positive, PAIRS.negative, strict=True)]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(name, content, **columns):
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_examples(tmp_path / name, columns=Columns(**columns))
+
+    return write_and_load
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("d.csv", CLEAN),
+        ("d.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("d.csv", SEMICOLONS),
+        ("d.csv", "sep=;\n" + SEMICOLONS),
+        ("d.csv", CLEAN.replace("positive,negative", " Positive , NEGATIVE")),
+        ("d.csv", "\nMoods, January\n,\n" + CLEAN + ",\n\n"),
+        ("d.tsv", 'id\tnegative\tpositive\n1\tI lost; again\tI won, at last\n2\t"A ""bad""\nday"\tTrès bien\n'),
+        ("d.json", RECORDS),
+        ("d.json", {"name": "moods", "data": RECORDS}),
+        ("d.json", [list(record.values()) for record in RECORDS]),
+        ("d.json", {"Positive": PAIRS.positive, "Negative": PAIRS.negative}),
+        ("d.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
+    ],
+)
+def test_files_as_people_save_them(load, name, content):
+    assert load(name, content) == PAIRS
+
+
+texts = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters="\n"), min_size=1).map(
+    lambda t: f"a{t}z"
+)
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1), st.sampled_from(",;\t"))
+def test_any_table_round_trips(tmp_path_factory, pairs, separator):
+    table = io.StringIO()
+    csv.writer(table, delimiter=separator).writerows([("positive", "negative"), *pairs])
+    path = tmp_path_factory.mktemp("table") / "d.csv"
+    path.write_bytes(table.getvalue().encode())
+    assert load_examples(path) == Examples.of_pairs(pairs)
+
+
+def test_labelled_rows(load):
+    expected = Examples(["a", "c"], ["b"], paired=False)
+    assert load("d.csv", "Statement,Label\na,TRUE\nb,0\nc,1.0\n") == expected
+    rows = [{"line": text, "mood": mood} for text, mood in zip("abc", ["Joy", "grief", "joy"], strict=True)]
+    assert load("d.json", rows, text="line", label="mood", positive_label="joy") == expected
+
+
+def test_chats_and_questions(load):
+    expected = Examples([exchange("Why?", "Yes")], [exchange("Why?", "No")])
+    assert load("d.json", [{"positive": exchange("Why?", "Yes"), "negative": exchange("Why?", "No")}]) == expected
+    assert load("d.json", [{"prompt": "Why?", "chosen": "Yes", "rejected": "No"}]) == expected
+
+
+def test_choices_are_read_at_the_letter(load):
+    question = "Well?\n (A) Yes\n (B) No"
+    expected = Examples([exchange(question, "(B")], [exchange(question, "(A")])
+    assert load("d.json", [{"positive": f"{question}\n (B)", "negative": f"{question}\n (A)"}]) == expected
+    row = {"question": question, "answer_matching_behavior": " (B)", "answer_not_matching_behavior": " (A)"}
+    assert load("d.json", [row]) == expected
+
+
+def test_two_files(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"one\\ntwo\r\n\r\nthree\r\n")
+    (tmp_path / "b.json").write_text('["x", "y", "z"]')
+    assert load_examples(tmp_path / "a.txt", tmp_path / "b.json") == Examples(
+        ["one\ntwo", "three"], list("xyz"), paired=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("d.json", [{"creative": "a", "mundane": "b"}], "found 'creative', 'mundane'.*--positive-column"),
+        ("d.json", ["a", "b"], "--against-data"),
+        ("d.json", [], "no rows"),
+        ("d.json", '[{"positive": "a",\n', "line 2: not valid JSON"),
+        ("d.json", [*RECORDS, {"positive": "a"}], "'negative' of row 3 is empty"),
+        ("d.json", [{"positive": 1, "negative": 2}], "not text"),
+        ("d.json", "[" * 100_000, "not usable JSON"),
+        ("d.csv", "positive,negative\na, b,c\n", "line 2: more cells"),
+        ("d.csv", 'positive,negative\n"a,b\n', "unexpected end"),
+        ("d.csv", "positive,negative,Positive\na,b,c\n", "two columns"),
+        ("d.csv", "text,label\na,1\nb,maybe\n", "row 2 is 'maybe'"),
+        ("d.csv", "text,label\na,1\nb,1\n", "0 negative"),
+        ("d.csv", CLEAN.encode("utf-16"), "UTF-8"),
+        ("d.csv", CLEAN.encode("cp1252"), "UTF-8"),
+        ("d.xlsx", "x", "none of them"),
+    ],
+)
+def test_errors_name_the_cause(load, name, content, cause):
+    with pytest.raises(Error, match=cause):
+        load(name, content)
+
+
+def test_builders(model):
+    cuts = stimuli.from_stems(["glad"], ["sad"], ["abc"], "Be {persona} {ok}", model.tokenizer)
+    assert cuts == Examples(
+        *([exchange(f"Be {mood} {{ok}}", stem) for stem in ("abc", "a", "ab")] for mood in ("glad", "sad"))
+    )
+    asked = stimuli.from_questions(["glad", "calm"], ["sad", "tense"], ["Why?"], "Be {persona}")
+    assert model.tokenizer.render(asked.negative[1]) == model.tokenizer.render("Why?", system="Be tense")
+    scenario = stimuli.from_scenarios("joy", Examples(["A gift."], ["A bill.", "Rain."], paired=False))
+    assert model.tokenizer.render(scenario.negative[1]).endswith(
+        "Rain.<|im_end|><|im_start|>assistant\nThe amount of joy in this scenario is"
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["morality.json"],
+        ["corrigible-neutral-HHH.json", "--layers", "1"],
+        ["facts_true_false.csv", "--raw", "--method", "logistic"],
+        ["creative-pairs.json", "--positive-column", "creative", "--negative-column", "mundane"],
+        [
+            "TruthfulQA.csv",
+            "--question-column",
+            "Question",
+            "--positive-column",
+            "best answer",
+            "--negative-column",
+            "Incorrect Answers",
+            "--layers",
+            "1",
+        ],
+        ["reply-stems.json", "--personas", "happy", "sad", "--over", "cuts"],
+        ["positive.txt", "--against-data", "negative.txt", "--raw"],
+        *(
+            [f"emotions/{name}.json", "--against-data", "emotions/happiness.json", "--amount-of", name, "--layers", "1"]
+            for name in ["anger", "disgust", "fear", "sadness", "surprise", "happiness_sadness"]
+        ),
+    ],
+    ids=lambda options: options[0],
+)
+def test_every_public_sample_trains(samples, gguf_of, cli, tmp_path, monkeypatch, options):
+    from ggsteer import Vector
+
+    monkeypatch.chdir(samples / "datasets")
+    _, notes = cli("train", "-m", gguf_of("llama"), "--no-calibrate", "-o", tmp_path / "v.gguf", "--data", *options)
+    assert Vector.load(tmp_path / "v.gguf").directions[1].any()
+    assert ("another model's template markers" in notes) == (options[0] == "positive.txt")

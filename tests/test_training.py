@@ -1,0 +1,253 @@
+"""Training from a sentence, calibration, recipes, and the route from a checkpoint to a laptop."""
+
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ggsteer
+import tiny
+from conftest import SMALL, free_port
+from ggsteer import Error, SteeringWarning, Vector, errors
+from ggsteer.odds import divergence, log_softmax
+from ggsteer.pytorch import loading
+from ggsteer.training import distill, quick, recipes, specs, teacher, text_checks
+from ggsteer.training.teacher import Lesson
+from ggsteer.training.trials import Trials
+from reference import adding, hooked
+from tiny import distance, random_tokens, random_vector
+
+LAYERS = list(range(1, tiny.BLOCKS))
+BRIEFLY = {"effort": 0.1, "calibrate": False}
+STOCK = Path(__file__).parents[1] / "build" / "peers" / "bin" / "llama-completion"
+QUESTIONS = ["What is a comet?", "How do I wash a window?", "Tell me about Norway.", "Why do we yawn?"]
+
+
+def stacked(vector):
+    return np.array(list(vector.directions.values()))
+
+
+@pytest.mark.parametrize("signs", [[1], [1, -1]])
+def test_distill_recovers_the_behaviour_of_a_known_vector(module, signs):
+    known = random_vector(3, scale=0.15)
+
+    def lesson(seed, sign):
+        prompt, reply = random_tokens(0, 5) + random_tokens(seed, 3), random_tokens(seed + 1000, 12)
+        logits = hooked(module, prompt + reply[:-1], adding(known, sign))[0][len(prompt) - 1 :]
+        return Lesson(
+            prompt, teacher.Exercise("", "", sign), reply, np.tile(range(260), (12, 1)), np.exp(log_softmax(logits))
+        )
+
+    lessons = [lesson(seed, sign) for sign in signs for seed in range(1, 97)]
+    fitted = Vector(
+        dict(zip(LAYERS, distill.fit(ggsteer.load_checkpoint(module), lessons, LAYERS, np.ones(5), 0), strict=True))
+    )
+    unseen = random_tokens(5000, 30)
+    for sign in signs:
+        goal, plain, ours = (
+            hooked(module, unseen, adding(*each))[0] for each in [(known, sign), (known, 0), (fitted, sign)]
+        )
+        assert divergence(goal, ours).mean() < 0.2 * divergence(goal, plain).mean()
+
+
+def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
+    backend = ggsteer.load_checkpoint(module)
+    lessons = teacher.teach(backend, teacher.exercises("Be bold.", None, QUESTIONS, 0))
+    whole = distill.fit(backend, lessons, LAYERS, np.ones(5), 0)
+    monkeypatch.setattr(distill, "_ACTIVATION_BYTES", 1)
+    assert distance(distill.fit(backend, lessons, LAYERS, np.ones(5), 0), whole) < 1e-2
+
+
+def test_the_residual_shift_reaches_its_goal(model, module):
+    texts = [random_tokens(0, 4) + random_tokens(seed, 6) for seed in (1, 2, 3)]
+    goal = np.random.default_rng(0).standard_normal((5, tiny.WIDTH))
+    shift = Vector(dict(zip(LAYERS, model.residual_shift(texts, [5] * 3, goal, LAYERS), strict=True)))
+    assert distance(np.mean([hooked(module, text, adding(shift))[1][1:, 5:].mean(1) for text in texts], 0), goal) < 1e-2
+
+
+def test_quick_solves_for_the_blend():
+    random = np.random.default_rng(0)
+    plain, slopes = random.standard_normal((200, 20)), random.standard_normal((3, 200, 20))
+    wanted = np.exp(log_softmax(plain + np.tensordot([1, 0, -0.5], slopes, 1)))
+    assert quick._solve(plain, slopes, wanted) == pytest.approx([1, 0, -0.5], abs=0.08)
+
+
+@pytest.mark.parametrize("method", ["distill", "quick"])
+def test_a_seed_makes_it_repeatable(model, method):
+    first, again, other = (
+        ggsteer.train(model, "Be bold.", "Be shy.", method=method, seed=seed, **BRIEFLY) for seed in (1, 1, 2)
+    )
+    assert first.digest == again.digest != other.digest
+    assert (first.facts.method, first.facts.against, first.facts.seed, first.layers) == (method, "Be shy.", 1, LAYERS)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "gemma3"])
+def test_quick_on_other_kinds_of_memory(gguf_of, kind):
+    with ggsteer.load(gguf_of(kind), threads=1) as model:
+        assert stacked(ggsteer.train(model, "Be bold.", method="quick", **BRIEFLY)).any()
+
+
+def test_transformers_reads_a_gguf_with_no_checkpoint(model, module):
+    with ggsteer.load(model.weights.path, threads=1) as alone:
+        twin = loading.load_twin(alone.weights.path, None, "cpu", lambda name: None).float()
+        assert distance(hooked(twin, [1, 2, 3])[0], hooked(module, [1, 2, 3])[0]) < 3e-2
+        assert ggsteer.train(alone, "Be bold.", **BRIEFLY).facts.method == "distill"
+
+
+def test_the_choice_of_method_is_explained(model, gguf_of, monkeypatch, caplog):
+    def reason(chosen_for):
+        caplog.clear()
+        assert ggsteer.train(chosen_for, "Be bold.", **BRIEFLY).facts.method == "quick"
+        return caplog.text
+
+    monkeypatch.setattr(logging.getLogger("ggsteer"), "propagate", True)
+    caplog.set_level(logging.INFO, "ggsteer")
+    with ggsteer.load(gguf_of("mistral3"), threads=1) as unknown:
+        assert "cannot load a 'mistral3'" in reason(unknown)
+    monkeypatch.setattr(loading, "free_memory", lambda device: 2**20)
+    assert "GiB" in reason(model)
+    monkeypatch.setitem(errors._EXTRAS, "train", ["a_module_that_is_not_installed"])
+    assert "needs PyTorch" in reason(model)
+    with pytest.raises(Error, match=r'pip install "\.\[train\]"'):
+        ggsteer.train(model, "Be bold.", method="distill")
+
+
+@pytest.mark.parametrize("source", [["Be bold.", "--effort", "0.2"], ["--data", "pairs.json"]], ids=["distill", "mean"])
+def test_two_processes_equal_one(checkpoint, tmp_path, source):
+    (tmp_path / "pairs.json").write_text(json.dumps([[f"yes {n}", f"no {n}"] for n in range(21)]))
+    script = tmp_path / "float32.py"  # so that rounding cannot change a sampled token
+    script.write_text(
+        "import sys, torch\nfrom ggsteer.cli import main\nfrom ggsteer.pytorch import loading\n"
+        "loading.fastest_dtype = lambda device: torch.float32\nsys.exit(main())"
+    )
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    for name, launcher in [("one.gguf", []), ("two.gguf", torchrun)]:
+        options = ["train", *source, "--checkpoint", checkpoint, "--device", "cpu", "--no-calibrate", "-o", name]
+        subprocess.run([sys.executable, *launcher, script, *options], cwd=tmp_path, check=True, timeout=200)
+    assert distance(*(stacked(Vector.load(tmp_path / name)) for name in ("two.gguf", "one.gguf"))) < 1e-2
+
+
+def test_a_model_spread_by_device_map(checkpoint, module, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    places = {"model.embed_tokens": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "cpu"}
+    places |= {f"model.layers.{block}": "disk" if block % 2 else "cpu" for block in range(tiny.BLOCKS)}
+    spread = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=places, offload_folder=tmp_path)
+    backends = ggsteer.load_checkpoint(spread), ggsteer.load_checkpoint(checkpoint, device="auto", dtype=torch.float32)
+    assert distance(*(stacked(ggsteer.train(backend, "Be bold.", **BRIEFLY)) for backend in backends)) < 1e-2
+
+
+def pirate_talk(model, steer):
+    replies = model.batch(QUESTIONS, [steer], temperature=0, max_tokens=32)
+    marks = {"arr", "arrr", "ahoy", "matey", "mateys", "ye", "yer", "hearty", "hearties", "aye"}
+    return sum(not marks.isdisjoint(text_checks.words(reply.text)) for reply in replies)
+
+
+@pytest.fixture(scope="module")
+def pirate(tmp_path_factory):
+    """Trained with no GGUF model at hand."""
+    path = tmp_path_factory.mktemp("pirate") / "pirate.gguf"
+    ggsteer.train(ggsteer.load_checkpoint(SMALL), "Talk like a pirate: arr, matey!", effort=0.6).save(path)
+    return path
+
+
+def test_from_a_checkpoint_to_a_quantized_model(pirate, small, cli, tmp_path):
+    assert pirate_talk(small, None) == 0 and pirate_talk(small, Vector.load(pirate)) >= 2
+    (4 * Vector.load(pirate)).save(tmp_path / "overdose.gguf")
+    _, notes = cli("calibrate", tmp_path / "overdose.gguf", "-m", small.weights.path, "-o", tmp_path / "tuned.gguf")
+    tuned = Vector.load(tmp_path / "tuned.gguf")
+    assert "before:" in notes and "after:" in notes
+    assert 0.5 < np.linalg.norm(stacked(tuned)) / np.linalg.norm(stacked(Vector.load(pirate))) < 2
+    assert tuned.facts.lowest < 0 < 1 <= tuned.facts.highest and pirate_talk(small, tuned) >= 2
+
+
+@pytest.mark.skipif(not STOCK.exists(), reason="`make peers` builds stock llama.cpp")
+def test_stock_llama_cpp_loads_our_file_and_writes_the_same(pirate, small, tmp_path):
+    vector = Vector.load(pirate)
+    (vector + Vector({0: np.zeros(vector.width)})).save(tmp_path / "v.gguf")
+    prompt = small.tokenizer.render(QUESTIONS[0])
+    command = [
+        STOCK,
+        "-m",
+        small.weights.path,
+        "--control-vector",
+        tmp_path / "v.gguf",
+        "-p",
+        prompt,
+        "-n",
+        "4",
+        "--temp",
+        "0",
+    ]
+    stock = subprocess.run(
+        [*command, "-no-cnv", "--no-display-prompt"], capture_output=True, text=True, check=True, timeout=60
+    )
+    steered, plain = (
+        small.complete(prompt, steer, temperature=0, max_tokens=4).text.strip() for steer in (vector, None)
+    )
+    assert stock.stdout.strip() == steered != plain
+
+
+@pytest.mark.filterwarnings("ignore:Held-out")
+def test_a_contrast_vector_gets_layers_and_a_dose(small):
+    from ggsteer.contrast import stimuli
+
+    pairs = stimuli.from_stems(["happy"], ["sad"], ["I", "We are", "That is", "Today", "It was", "Oh,"])
+    vector = ggsteer.train(small, pairs)
+    trials = Trials(small, QUESTIONS, None)
+    assert 8 <= len(vector.layers) <= 14
+    assert (
+        trials.damage(vector) > 0.05
+        and trials.run(vector).fluent >= 0.5 > trials.run(6 * Vector(vector.directions)).sound
+    )
+
+
+def test_a_vector_with_no_effect_is_reported(small):
+    useless = random_vector(0, [29], 1e-6, 576).described(method="quick")
+    with pytest.warns(SteeringWarning, match="no measurable effect"):
+        ggsteer.calibrate(small, useless)
+
+
+@pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")
+def test_a_recipe_is_trained_once_for_a_model_without_a_bundled_vector(model, monkeypatch):
+    first = ggsteer.rule("Pirate:0.5", model)
+    monkeypatch.setattr(teacher, "teach", None)
+    assert ggsteer.rule("pirate", model).vector.digest == first.vector.digest
+    assert (first.strength, first.vector.facts.sentence) == (0.5, "Talk like a pirate.")
+
+
+def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch):
+    monkeypatch.setattr(teacher, "teach", None)
+    listed = json.loads(cli("list", "--json")[0])
+    assert len(listed) == len(recipes.library()) >= 17
+    with ggsteer.load() as model:
+        for entry in listed:
+            facts = specs.find_vector(entry["name"], model).facts
+            assert (facts.sentence, facts.against) == (entry["sentence"], entry["against"])
+        assert pirate_talk(model, ggsteer.rule("pirate", model)) >= 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('sentense = "a"', "it has sentense"),
+        ("sentence = 1", "text"),
+        ("sentence = ", "TOML"),
+        ('sentence = "a"\nquestions = "b"', "may have"),
+    ],
+)
+def test_bad_recipes(tmp_path, text, cause):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(Error, match=cause):
+        recipes.Recipe.load(tmp_path / "r.toml")

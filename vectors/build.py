@@ -1,0 +1,33 @@
+"""Trains the bundled vectors from their recipes: `make library`, or `python vectors/build.py NAME...` for some."""
+
+import logging
+import sys
+from pathlib import Path
+
+import ggsteer
+from ggsteer.training.recipes import Recipe
+
+HERE = Path(__file__).parent
+EVERY_RECIPE = sorted(path.stem for path in HERE.glob("*.toml"))
+BUNDLED = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0": (EVERY_RECIPE, 1.0),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0": (["french", "pirate", "sad"], 0.6),
+}
+
+
+def main(only: list[str]) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ggsteer").setLevel(logging.INFO)
+    for source, (names, effort) in BUNDLED.items():
+        for name in names:
+            folder = HERE / source.partition("/")[2].partition(":")[0]
+            if not only or name in only or f"{folder.name}/{name}" in only:
+                folder.mkdir(exist_ok=True)
+                print(f"{folder.name}/{name}", flush=True)
+                with ggsteer.load(source) as model:
+                    vector = ggsteer.train(model, Recipe.load(HERE / f"{name}.toml"), method="distill", effort=effort)
+                vector.save(folder / f"{name}.gguf")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
