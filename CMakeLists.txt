@@ -8,7 +8,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_library(core STATIC cpp/core/ggml.cpp cpp/core/log.cpp cpp/core/operand.cpp cpp/core/tap.cpp cpp/core/term.cpp)
+add_library(core STATIC cpp/core/ggml.cpp cpp/core/log.cpp cpp/core/operand.cpp cpp/core/sample.cpp
+  cpp/core/tap.cpp cpp/core/term.cpp)
 target_include_directories(core PUBLIC cpp)
 if(NOT MSVC)
   target_compile_options(core PUBLIC -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${GGSTEER_WERROR}>:-Werror>)

@@ -17,7 +17,10 @@ PROMPT = "Tell me about the ocean."
 TOKENS = 64
 
 
-def stock(model: ggsteer.Model, table: np.ndarray | None, changing: bool = False) -> Iterator[int]:
+def stock(
+    model: ggsteer.Model, table: np.ndarray | None, changing: bool = False, text: bool = False
+) -> Iterator[object]:
+    """With `text`, through the call that gives text as ours does; else through the bare loop of token ids."""
     llm = llama_cpp.Llama(
         str(model.weights.path),
         n_ctx=4096,
@@ -27,6 +30,8 @@ def stock(model: ggsteer.Model, table: np.ndarray | None, changing: bool = False
         verbose=False,
     )
     set_native_vector(llm.ctx, table)
+    while text:
+        yield from llm.create_completion(model.tokenizer.encode_chat(PROMPT), max_tokens=TOKENS, stream=True, seed=0)
     while True:
         for step, token in zip(
             range(TOKENS), llm.generate(model.tokenizer.encode_chat(PROMPT), temp=0.8), strict=False
@@ -72,6 +77,7 @@ def main() -> None:
         "a clamp on every layer, 8 readings": ours(source, Rule(everywhere, operator="clamp", value=1), watch=watch),
         "llama_cpp.Llama, unsteered": stock(model, None),
         "llama_cpp.Llama, steered": stock(model, table),
+        "llama_cpp.Llama, steered, streaming text": stock(model, table, text=True),
         "llama_cpp.Llama, a new strength on every token": stock(model, table, changing=True),
     }
     print(f"{model.shape.name}, one sequence, in turns of 8 tokens")
@@ -80,9 +86,7 @@ def main() -> None:
 
     def batch(steers: list[Steer]) -> Callable[[], object]:
         own = ggsteer.load(source)
-        prompts = [
-            f"{n}. {PROMPT}" for n in range(len(steers))
-        ]  # unlike, so that neither batch shares its replies' cache
+        prompts = list("ABCDEFGHIJKLMNOP")  # one token each, as Llama has its prompt cached
         return lambda: own.batch(prompts, steers, raw=True, seed=0, max_tokens=TOKENS, ignore_end=True)
 
     one_at_a_time = loops["llama_cpp.Llama, steered"]

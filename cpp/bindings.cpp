@@ -11,6 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/log.h"
+#include "core/sample.h"
 #include "core/tap.h"
 
 namespace nb = nanobind;
@@ -48,6 +49,14 @@ NB_MODULE(_tap, m) {
         const std::string errors = release_log();
         return nb::bytes(errors.data(), errors.size());
     });
+
+    m.def(
+        "sample_head",
+        [](uintptr_t apply, uintptr_t sampler, const Floats& logits, size_t top_k) {
+            return sample_head(reinterpret_cast<ApplySampler>(apply), reinterpret_cast<void*>(sampler),
+                               {logits.data(), logits.size()}, top_k);
+        },
+        "apply"_a, "sampler"_a, "logits"_a, "top_k"_a);
 
     nb::class_<Ggml>(m, "Ggml").def(
         "__init__", [](Ggml* self, const Addresses& address) { new (self) Ggml(resolver_of(address)); }, "address"_a);

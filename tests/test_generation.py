@@ -13,6 +13,9 @@ import ggsteer
 import tiny
 from conftest import free_port
 from ggsteer import Error, Gate, Reading, Rule, When
+from ggsteer.runtime.context import Rows
+from ggsteer.runtime.sampler import Sampler
+from ggsteer.sampling import with_defaults
 from tiny import BLOCKS, distance, random_vector
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_end": True}
@@ -129,6 +132,18 @@ def test_sampling_options(model):
     for bad in ({"temperature": float("nan")}, {"top_p": 2}, {"max_tokens": 1.5}, {"temp": 1}, {"stop": ""}):
         with pytest.raises(Error):
             sample(**bad)
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 40, 5000])
+def test_sampling_from_the_head_equals_llama_cpps_own(model, top_k):
+    options = with_defaults({"top_k": top_k, "temperature": 2.0, "min_p": 0, "seed": 5})
+    ours, stock = (Sampler(options, tiny.VOCABULARY, []) for _ in range(2))
+    context = model.loop.context
+    context.evaluate(Rows().add(range(50), 0, 0))
+    for row in range(50):
+        assert ours.choose(context, row, context.logits(row), 0) == llama_cpp.llama_sampler_sample(
+            stock._chain, context.pointer, row
+        )
 
 
 def test_stop_texts_and_split_characters(small):

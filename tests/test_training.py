@@ -92,9 +92,10 @@ def test_quick_on_other_kinds_of_memory(gguf_of, kind):
         assert stacked(ggsteer.train(model, "Be bold.", method="quick", **BRIEFLY)).any()
 
 
-def test_transformers_reads_a_gguf_with_no_checkpoint(model, module):
+def test_transformers_reads_a_gguf_with_no_checkpoint(model, module, monkeypatch):
+    monkeypatch.setattr(loading, "fastest_dtype", lambda device: torch.float32)
     with ggsteer.load(model.weights.path, threads=1) as alone:
-        twin = loading.load_twin(alone.weights.path, None, "cpu", lambda name: None).float()
+        twin = loading.load_twin(alone.weights.path, None, "cpu", lambda name: None)
         assert distance(hooked(twin, [1, 2, 3])[0], hooked(module, [1, 2, 3])[0]) < 3e-2
         assert ggsteer.train(alone, "Be bold.", **BRIEFLY).facts.method == "distill"
 

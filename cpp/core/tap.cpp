@@ -124,12 +124,16 @@ void Tap::end() {
 
 bool Tap::ask(Tensor* node) {
     if (stopped_) return true;  // so that visit() can skip the rest of this split too
+    // A node's name is on a cache line that nothing else reads, so most nodes are ruled out by their operation.
+    const char* op = ggml_.op(node);
+    if (!surveying_ && std::ranges::find(output_ops_, op) == output_ops_.end()) return false;
     const auto block = block_named(ggml_.name(node));
     if (!block || *block >= blocks_.size()) return false;
     Block& known = blocks_[*block];
     if (surveying_) {
+        if (std::ranges::find(output_ops_, op) == output_ops_.end()) output_ops_.push_back(op);
         if (known.nodes++ == 0) known.rows = static_cast<size_t>(ggml_.rows(node));
-        known.adds_vector = std::strcmp(ggml_.op(node), "ADD") == 0 && ggml_.rows(node) > 1 &&
+        known.adds_vector = std::strcmp(op, "ADD") == 0 && ggml_.rows(node) > 1 &&
                             ggml_.bytes(ggml_.second_operand(node)) == width_ * sizeof(float);
         return false;
     }

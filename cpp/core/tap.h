@@ -86,6 +86,7 @@ private:
     const Ggml& ggml_;
     size_t width_;
     std::vector<Block> blocks_;
+    std::vector<const char*> output_ops_;       // the operations that blocks end with, by ggml's own strings
     std::vector<std::list<Operand>> operands_;  // by block: one for each device that has run it
 
     std::vector<Doses> doses_;

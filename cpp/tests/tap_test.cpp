@@ -10,6 +10,8 @@
 #include <random>
 #include <stdexcept>
 
+#include "core/sample.h"
+
 using namespace ggsteer;
 
 namespace {
@@ -145,6 +147,21 @@ void test_faults(const Ggml& ggml, Tap& tap) {
     check(throws([&] { tap.end(); }), "a wrong number of rows is reported afterwards");
 }
 
+void test_sampling_head() {
+    std::mt19937 random(2);
+    for (const size_t top_k : {1, 7, 40, 2000}) {
+        auto logits = noise(random, 1001);
+        auto last_of_top_k = [](void* k, Candidates* list) {
+            std::ranges::sort(std::span(list->data, list->size), std::ranges::greater(), &Candidate::logit);
+            list->selected = static_cast<int64_t>(std::min(*static_cast<size_t*>(k), list->size)) - 1;
+        };
+        size_t k = top_k;
+        const float chosen = logits[static_cast<size_t>(sample_head(last_of_top_k, &k, logits, top_k))];
+        std::ranges::sort(logits, std::ranges::greater());
+        check(chosen == logits[std::min(top_k, logits.size()) - 1], "the head holds the k largest logits");
+    }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -155,6 +172,7 @@ int main(int count, char** arguments) {
     tap.begin_survey();
     forward(ggml, tap, std::vector<float>(2 * width));
     check(!tap.blocks()[0].adds_vector && tap.blocks()[1].adds_vector, "the survey finds the control vector's nodes");
+    test_sampling_head();
     test_faults(ggml, tap);
     test_random_passes(ggml, tap);
     test_collection(ggml, tap);

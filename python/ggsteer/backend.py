@@ -87,6 +87,7 @@ class Backend(ABC):
     shape: Shape
     tokenizer: Tokenizer
     context_length: int  # the most tokens in one text
+    most_branches = 64  # more than this would keep pushing each other out of the cache
 
     @abstractmethod
     def shares_prefixes(self, longest: int) -> bool:

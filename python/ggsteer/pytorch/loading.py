@@ -82,7 +82,9 @@ def load_module(folder: Path, device: str | None, dtype: torch.dtype | None = No
 def load_twin(gguf: Path, checkpoint: str | None, device: str | None, read: Callable[[str], Array | None]) -> Any:
     """A GGUF model's own weights in PyTorch, rounding included, so that a fit suits the model that it will steer."""
     if checkpoint is None:
-        return load_module(gguf.parent, device, gguf_file=gguf.name)
+        from transformers import GgufConfig
+
+        return load_module(gguf.parent, device, gguf_file=gguf.name, quantization_config=GgufConfig(dequantize=True))
     # Several times as fast as transformers' GGUF reader.
     from ggsteer_convert.checkpoint import restored_tensors
 

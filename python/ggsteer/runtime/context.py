@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Iterable
+from ctypes import c_int8, c_int32, c_void_p
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -67,6 +68,7 @@ class Context:
         self.sequences = sequences
         self.tap = _tap.Tap(ggml(), weights.shape.blocks, weights.shape.width)
         self.rows_evaluated = 0
+        self._logits: dict[int, Array] = {}
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(cells, sequences)
         params.n_batch = params.n_ubatch = PASS_ROWS
@@ -124,8 +126,10 @@ class Context:
     def logits(self, row: int) -> Array:
         """Valid until the next pass."""
         start = ctypes.addressof(llama_cpp.llama_get_logits_ith(self.pointer, row).contents)
-        values = (ctypes.c_float * self.weights.vocabulary_size).from_address(start)
-        return np.frombuffer(memoryview(values), np.float32)
+        if start not in self._logits:  # llama.cpp uses the same few buffers again and again
+            values = (ctypes.c_float * self.weights.vocabulary_size).from_address(start)
+            self._logits[start] = np.frombuffer(memoryview(values), np.float32)
+        return self._logits[start]
 
     def clear(self, wipe: bool = False) -> None:
         """`wipe` also overwrites the values, since a NaN spreads even from a masked cell."""
@@ -144,10 +148,16 @@ class Context:
         self._sequence_ids = np.arange(MOST_SEQUENCES, dtype=np.int32)
         self._first_id = self._sequence_ids.ctypes.data
         self._batch = llama_cpp.llama_batch()
-        types = {"token": np.int32, "pos": np.int32, "n_seq_id": np.int32, "seq_id": np.uintp, "logits": np.int8}
-        self._columns: dict[str, Array] = {name: np.zeros(PASS_ROWS, dtype) for name, dtype in types.items()}
+        types: dict[str, Any] = {
+            "token": c_int32,
+            "pos": c_int32,
+            "n_seq_id": c_int32,
+            "seq_id": c_void_p,
+            "logits": c_int8,
+        }
+        self._columns: dict[str, Any] = {name: (kind * PASS_ROWS)() for name, kind in types.items()}
         for name, column in self._columns.items():
-            setattr(self._batch, name, column.ctypes.data_as(type(getattr(self._batch, name))))
+            setattr(self._batch, name, ctypes.cast(column, type(getattr(self._batch, name))))
 
     def _decode(self, rows: Rows) -> bool:
         count = self._batch.n_tokens = len(rows.tokens)

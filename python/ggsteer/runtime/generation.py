@@ -87,12 +87,12 @@ class Generation(Job):
         self.runs_ahead = True  # else it pauses after each token
 
     def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
-        token = self._sampler.choose(context, row, likeliest)
-        while (ended := self._tokenizer.ends_reply(token)) and self._ignore_end:
+        token = self._sampler.choose(context, row, logits, likeliest)
+        while (ended := (piece := self._tokenizer.in_reply(token)) is None) and self._ignore_end:
             logits[token] = -math.inf  # in llama.cpp's own buffer, where the sampler reads
-            token = self._sampler.choose(context, row, int(logits.argmax()))
+            token = self._sampler.choose(context, row, logits, int(logits.argmax()))
         last = ended or len(self.written) + 1 == self._limit
-        text = self._text.add(b"" if self._tokenizer.is_control(token) else self._tokenizer.piece(token), last)
+        text = self._text.add(piece or b"", last)
         self.wanted = self.runs_ahead
         if not ended:
             self.tokens.append(token)

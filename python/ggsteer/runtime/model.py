@@ -26,6 +26,8 @@ from .loop import Loop
 from .sampler import Sampler
 from .weights import Vocabulary, Weights
 
+_BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
+
 
 class Model(Backend):
     """Safe to use from several threads: calls that overlap share a batch."""
@@ -60,7 +62,8 @@ class Model(Backend):
         self._cells = context or self.weights.trained_length
         self.context_length = min(self._cells, self.weights.trained_length or self._cells)
         self.threads = threads or devices.default_threads()
-        self.parallel = parallel or (8 if self.weights.is_recurrent else 64)  # each recurrent state costs memory
+        self.parallel = parallel or (8 if self.weights.is_recurrent else 32)  # each recurrent state costs memory
+        self.most_branches = max(1, min(self.parallel, self._cells // _BRANCH_TOKENS))
         self._lock = threading.RLock()
         self._capturer = Capturer(self.weights, self.threads)
         self._loop: Loop | None = None

@@ -41,12 +41,18 @@ def ggml() -> _tap.Ggml:
 class Quiet:
     """Holds back llama.cpp's log. Afterwards, `reason` is the first error that it logged."""
 
-    reason = ""
+    _errors = b""
 
     def __enter__(self) -> "Quiet":
         _tap.hold_log()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        errors = _tap.release_log().decode(errors="replace")
-        self.reason = errors.partition("\n")[0].split(": ", 1)[-1].rstrip(". ") or "no reason given"
+        self._errors = _tap.release_log()
+
+    @property
+    def reason(self) -> str:
+        return (
+            self._errors.decode(errors="replace").partition("\n")[0].split(": ", 1)[-1].rstrip(". ")
+            or "no reason given"
+        )

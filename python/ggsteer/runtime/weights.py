@@ -95,6 +95,7 @@ def _final_norm(path: Path) -> Array | None:
 class Vocabulary(Tokenizer):
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
+        self._in_reply: dict[int, bytes | None] = {}
         template = llama_cpp.llama_model_chat_template(weights.pointer, None)
         self.template = template.decode(errors="replace") if template else None
         bos, eos = llama_cpp.llama_vocab_bos(self._pointer), llama_cpp.llama_vocab_eos(self._pointer)
@@ -124,6 +125,13 @@ class Vocabulary(Tokenizer):
         while (size := llama_cpp.llama_token_to_piece(self._pointer, token, piece, len(piece), 0, True)) < 0:
             piece = ctypes.create_string_buffer(-size)
         return piece.raw[:size]
+
+    def in_reply(self, token: int) -> bytes | None:
+        """What the token adds to a reply, or None if it ends one."""
+        if token not in self._in_reply:
+            shown = b"" if self.is_control(token) else self.piece(token)
+            self._in_reply[token] = None if self.ends_reply(token) else shown
+        return self._in_reply[token]
 
     def is_control(self, token: int) -> bool:
         return llama_cpp.llama_vocab_is_control(self._pointer, token)

@@ -40,7 +40,6 @@ _PLAUSIBLE = 0.003  # guidance only reorders tokens that the teacher finds this 
 _REPEAT_PENALTY = 0.7  # nats for each earlier use of a token
 _STUDENTS_SHARE = 0.75  # of the tokens, where a student writes
 _CHOICES = 32
-_SIDE_BY_SIDE = 20
 
 
 @cache
@@ -106,9 +105,10 @@ def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None 
 
     def work(own: Sequence[Exercise]) -> list[Lesson]:
         lessons = []
+        at_once = max(1, model.most_branches // (3 if student else 2))
         with progress.stage("Writing examples", len(own)) as advance:
-            for start in range(0, len(own), _SIDE_BY_SIDE):
-                writers = [_Writer(model, exercise) for exercise in own[start : start + _SIDE_BY_SIDE]]
+            for start in range(0, len(own), at_once):
+                writers = [_Writer(model, exercise) for exercise in own[start : start + at_once]]
                 for opening in (True, False):
                     _write_part(model, writers, student, opening)
                 lessons += [writer.lesson() for writer in writers]
