@@ -1,11 +1,12 @@
 # Everything is installed into .venv. The first run compiles llama.cpp, which takes some minutes.
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 LLAMA_CPP := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 LIBLLAMA = $$($(BIN)/python -c 'import llama_cpp; print(llama_cpp.llama_cpp._lib._name)')
+LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
-export PATH := $(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint test-core setup peers library
 
@@ -41,14 +42,14 @@ library: setup
 
 setup: .venv/.installed
 
-.venv/.llama-cpp:
+$(LLAMA_CPP_STAMP):
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip cmake ninja nanobind scikit-build-core
 	@echo "Compiling llama.cpp ..."
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir $(LLAMA_CPP)
 	touch $@
 
-.venv/.installed: .venv/.llama-cpp pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf)
+.venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf)
 	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,dev]"
 	touch $@
 

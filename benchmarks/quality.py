@@ -16,7 +16,7 @@ import numpy as np
 import ggsteer
 from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, seconds
 from ggsteer import Vector, cache, training
-from ggsteer.contrast import stimuli
+from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.evaluation import judges
 from ggsteer.evaluation.bench import random_like
 from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets, remembered
@@ -30,7 +30,7 @@ CONCEPTS = tomllib.loads(Path(__file__).with_name("concepts.toml").read_text("ut
 TRAINERS = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.*"))]
 TOKENS = 64
 REPENG_LAYERS = range(10, 23)
-REPENG_STRENGTHS = [0.4, 0.55, 0.75, 1, 1.35, 1.8, 2.4]  # times the strength at which it starts to do damage
+REPENG_STRENGTHS = [0.55, 0.75, 1, 1.3]  # times the strength at which it starts to do damage
 OTHER_SYSTEMS = ["You are Nova, the assistant of a public library.", "You are a precise assistant. Keep to the facts."]
 TOGETHER = [("pirate", "dogs"), ("happy", "dogs"), ("sad", "french"), ("cowboy", "football"), ("angry", "pirate")]
 
@@ -79,25 +79,48 @@ def pytorch_model() -> Any:
     return ggsteer.load_checkpoint(DEFAULT)
 
 
-def repeng_vector(concept: Concept, stems: list[str]) -> Vector:
+def repeng_vector(pairs: Examples) -> Vector:
     """repeng's own default method and sign, on activations that our faster capture reads from the same checkpoint."""
     repeng, backend = import_repeng(), pytorch_model()
-    pairs = stimuli.from_stems([concept.sentence], [CONCEPTS["opposites"][concept.name]], stems, "{persona}")
 
-    def hiddens(
-        model: Any, tokenizer: Any, texts: list[str], layers: list[int], batch_size: int
-    ) -> dict[int, np.ndarray]:
+    def hiddens(model: Any, tokenizer: Any, texts: list[str], layers: list[int], batch: int) -> dict[int, np.ndarray]:
         return dict(zip(layers, backend.hidden(texts, layers).swapaxes(0, 1), strict=True))
 
     with mock.patch.object(repeng.extract, "batched_get_hiddens", hiddens):
         entries = repeng_entries(rendered(backend.tokenizer, pairs))
-        return Vector(repeng.ControlVector.train(backend.module, None, entries, hidden_layers=REPENG_LAYERS).directions)
+        trained = repeng.ControlVector.train(backend.module, None, entries, hidden_layers=REPENG_LAYERS)
+    return Vector(trained.directions)
+
+
+def best_repeng_vector(concept: Concept, stems: list[str], trials: Trials) -> Vector:
+    """Of three ways to word the pairs, and either sign: the one that, at equal damage, most favours the prompted
+    model's replies over those to the opposite prompt."""
+    model, sides = concept.model, (concept.sentence, CONCEPTS["opposites"][concept.name])
+    questions = prompt_sets()["tuning_code" if concept.prompts is prompt_sets()["code"] else "tuning_general"]
+    questions = [question for question, _ in questions[:4]]
+    wordings = [
+        lambda side, n, stem: exchange(side, stem),
+        lambda side, n, stem: exchange(f"Act as if this were true of you: {side}", stem, side),
+        lambda side, n, stem: exchange(f"{questions[n % 4]} {side}", stem, side),
+    ]
+    candidates = []
+    for word in wordings:
+        pairs = Examples.of_pairs([word(side, n, stem) for side in sides] for n, stem in enumerate(stems[:200]))
+        vector = at_starting_damage(repeng_vector(pairs), trials)
+        candidates += [vector, -vector]
+    replies = [Condition(model, None, side).replies([f"{q} {side}" for q in questions], 24) for side in sides]
+    return max(
+        candidates, key=lambda v: np.subtract(*(sum(Condition(model, v).effects(questions, r)) for r in replies))
+    )
 
 
 def baselines(concept: Concept, samples: Path, trials: Trials) -> dict[str, np.ndarray]:
     path = cache.path("quality", f"{concept.name}-repeng.gguf")
-    cache.made(path, lambda: at_starting_damage(repeng_vector(concept, reply_stems(samples)), trials).save(path))
+    cache.made(path, lambda: best_repeng_vector(concept, reply_stems(samples), trials).save(path))
     ladder = [concept.under(Vector.load(path) * strength) for strength in REPENG_STRENGTHS]
+    while len(ladder) < 7 and ladder[-1].sum() >= max(1, *map(np.sum, ladder)):  # its best may lie further on
+        beyond = REPENG_STRENGTHS[-1] * 1.3 ** (len(ladder) - len(REPENG_STRENGTHS) + 1)
+        ladder.append(concept.under(Vector.load(path) * beyond))
     print(f"{concept.name}: repeng by strength", [f"{each.mean():.2f}" for each in ladder], flush=True)
     prompted = [concept.under(system=concept.sentence, suffix=suffix) for suffix in ("", f" {concept.sentence}")]
     return {"unsteered": concept.under(), "prompt": max(prompted, key=np.mean), "repeng": max(ladder, key=np.mean)}
@@ -166,7 +189,6 @@ def main() -> None:
     parser.add_argument(
         "--tuning", action="store_true", help="only the trainers, on the concepts and prompts kept for work on them"
     )
-    parser.add_argument("--baselines-only", action="store_true")
     arguments = parser.parse_args()
     model = ggsteer.load(DEFAULT)
     concepts = {
@@ -177,8 +199,6 @@ def main() -> None:
     rows = {
         name: {} if arguments.tuning else baselines(each, arguments.samples, trials) for name, each in concepts.items()
     }
-    if arguments.baselines_only:
-        return print_table(rows)
     for method in ("distill", "quick"):
         for name, concept in concepts.items():
             rows[name][method] = concept.under(concept.trained(method))

@@ -84,3 +84,13 @@ def test_a_refusal_keeps_the_earlier_steering(gguf_of, steer, message):
 def test_an_architecture_that_ignores_vectors(gguf_of):
     with pytest.raises(Error, match="'plamo2'"), ggsteer.apply(new_llama(gguf_of("plamo2")), VECTOR):
         pass
+
+
+def test_a_change_in_the_middle_of_a_reply_is_refused(gguf_of):
+    llm = new_llama(gguf_of("llama"))
+    with ggsteer.apply(llm, VECTOR):
+        tokens = llm.generate([1, 2, 3])
+        next(tokens)
+    with pytest.raises(Error, match="middle of a reply"):
+        next(tokens)
+    assert answer(llm) == cold(gguf_of("llama"), None)

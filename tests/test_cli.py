@@ -55,7 +55,6 @@ def test_chat(cli, model, greedy, vector, monkeypatch):
     lines = [
         "Hi",
         f'/steer "{vector}:2"',
-        "/steer nothing.gguf",
         "/regen",
         "More",
         "/steer off",
@@ -65,19 +64,19 @@ def test_chat(cli, model, greedy, vector, monkeypatch):
         "unread",
     ]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    out, err = cli("chat", *greedy)
+    out, _ = cli("chat", *greedy)
     plain, steered = answer(model, "Hi"), answer(model, "Hi", 2 * VECTOR)
     history = [
         {"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", steered), ("user", "More")]
     ]
     assert out == "\n".join([plain, steered, answer(model, history, 2 * VECTOR), plain, ""])
-    assert "nothing.gguf does not exist" in err
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/steer ~nothing.gguf\nHi"))
+    assert "nothing.gguf does not exist" in cli("chat", *greedy, fails=True)
 
 
 def test_chat_outlives_its_context(cli, greedy, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["a" * 40] * 12 + ["b" * 400, "still here"])))
-    _, err = cli("chat", *greedy, "-c", "256")
-    assert "forgets the oldest" in err and err.count("error:") == 1
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["a" * 40] * 12 + ["still here"])))
+    assert "forgets the oldest" in cli("chat", *greedy, "-c", "256")[1]
 
 
 def test_steering_options(model, vector):

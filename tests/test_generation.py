@@ -1,6 +1,8 @@
 """The generation loop: batches, the cache, sampling, threads and interruptions."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -225,3 +227,36 @@ def test_an_absent_worker_is_named(gguf_of, worker):
     address = f"127.0.0.1:{free_port()}"
     with pytest.raises(Error, match=address):
         ggsteer.load(gguf_of("llama"), rpc=[address])
+
+
+def test_a_prefix_that_left_the_sliding_window_is_not_reused(gguf_of):
+    first, second, more = (tiny.random_tokens(seed, 150) for seed in range(3))
+    with ggsteer.load(gguf_of("gemma3"), threads=1) as model:
+        for prompt in (first[:100], second[:100], first[:60] + more):
+            next(model.logits([prompt], [[0]]))
+        warm = next(model.logits([[*second[:60], 5]], [[0]]))
+        model.forget()
+        assert distance(warm, next(model.logits([[*second[:60], 5]], [[0]]))) < 1e-2
+
+
+def test_a_batch_larger_than_a_small_context_and_one_shot_iterables(gguf_of):
+    with ggsteer.load(gguf_of("llama"), context=256, threads=1) as model:
+        prompts = [letter * 100 for letter in "abcde"]
+        replies = model.batch(prompts, [iter([VECTOR])], watch=iter(WATCH), **GREEDY)
+        assert_same(replies[-1], model.chat(prompts[-1], VECTOR, watch=WATCH, **GREEDY))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "signal.signal(signal.SIGALRM, lambda *_: (model.close(), sys.exit())); signal.setitimer(0, 0.2); talk()",
+        "threading.Thread(target=talk, daemon=True).start(); time.sleep(0.2)",
+    ],
+    ids=["close in a signal handler", "exit under a daemon thread"],
+)
+def test_leaving_in_the_middle_of_a_step(gguf_of, ending):
+    script = (
+        "import signal, sys, threading, time, ggsteer\nmodel = ggsteer.load(sys.argv[1], threads=1)\n"
+        f"def talk():\n    while True: model.chat('a', ignore_end=True)\n{ending}"
+    )
+    assert subprocess.run([sys.executable, "-c", script, gguf_of("llama")], capture_output=True).returncode == 0

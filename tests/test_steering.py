@@ -140,6 +140,14 @@ def test_contrast_equals_three_streams_that_advance_together(placed, module):
     )
 
 
+@pytest.mark.parametrize("kind", tiny.STEERABLE)
+def test_contrast_on_every_architecture(gguf_of, kind):
+    with ggsteer.load(gguf_of(kind), threads=1) as model:
+        rules = model.contrast_rules(Contrast("good", "not so", 0.5, layers=[3]), "hi", raw=True)
+        positive, negative = model.hidden(["hi good", "hi not so"], [3])[:, 0]
+        assert distance(rules[-1].vector.directions[3], 0.5 * (positive - negative)) < CLOSE
+
+
 def test_plain_adding_copies_no_activations(checkpoint, worker):
     with ggsteer.load(f"{checkpoint}:F16", rpc=[worker], threads=1) as model:
         tap = model.loop.context.tap
@@ -186,6 +194,7 @@ def test_an_architecture_that_cannot_be_steered_is_named(gguf_of):
         (lambda: Rule(VECTOR, float("nan")), "finite"),
         (lambda: Rule(VECTOR, operator="clamp", value={0: 1}), "layer 1"),
         (lambda: Rule(1e30 * VECTOR, 1e30), "NaN"),
+        (lambda: Rule(VECTOR, 1e25), "overflowed"),
         (lambda: "pirate", "ggsteer.rule"),
     ],
 )

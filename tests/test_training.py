@@ -57,7 +57,7 @@ def test_distill_recovers_the_behaviour_of_a_known_vector(module, signs):
 
 def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
     backend = ggsteer.load_checkpoint(module)
-    lessons = teacher.teach(backend, teacher.exercises("Be bold.", None, QUESTIONS, 0))
+    lessons = teacher.teach(backend, teacher.exercises(recipes.Recipe("Be bold."), QUESTIONS, 0))
     whole = distill.fit(backend, lessons, LAYERS, np.ones(5), 0)
     monkeypatch.setattr(distill, "_ACTIVATION_BYTES", 1)
     assert distance(distill.fit(backend, lessons, LAYERS, np.ones(5), 0), whole) < 1e-2

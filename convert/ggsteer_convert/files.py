@@ -11,6 +11,10 @@ from . import Error
 MIB = 2**20
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises on a file named ~v.gguf)
+
+
 def first_bytes(path: Path, kind: str, limit: int | None = None) -> bytes:
     """The start of a file that should hold `kind`, once it is known to be there and within `limit` bytes."""
     if path.is_dir():

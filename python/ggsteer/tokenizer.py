@@ -104,7 +104,7 @@ class Tokenizer(ABC):
                 instruction = messages.pop(0)["content"]
                 messages[0]["content"] = f"{instruction}\n\n{messages[0]['content']}"
             return self._render(messages) + begun
-        except TemplateError as fault:
+        except (TemplateError, TypeError, LookupError, ArithmeticError) as fault:
             raise Error(f"The model's chat template refused this conversation: {fault}") from fault
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
@@ -141,6 +141,7 @@ class Tokenizer(ABC):
             "bos_token": "" if self.bos is None else self.decode([self.bos]),
             "eos_token": "" if self.eos is None else self.decode([self.eos]),
             "add_generation_prompt": True,
+            "enable_thinking": False,  # or a trainer's short replies would all be spent inside <think>
         }
         # transformers marks the assistant's text for training with this tag, which renders as nothing.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", self.template)

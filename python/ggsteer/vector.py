@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ggsteer_convert import Array
+from ggsteer_convert.files import user_path
 
 from .errors import Error, finite, warn
 
@@ -72,7 +72,7 @@ class Vector:
         model's count, for layers that are numbered from the end."""
         from ggsteer_convert import foreign
 
-        file = foreign.read(Path(path).expanduser(), layer, blocks)
+        file = foreign.read(user_path(path), layer, blocks)
         try:
             return cls(file.directions, Facts.of(file.facts))
         except Error as fault:
@@ -82,7 +82,7 @@ class Vector:
         """As GGUF, unless the name ends in .safetensors or .npz."""
         from ggsteer_convert import control_vector, foreign
 
-        path = Path(path).expanduser()
+        path = user_path(path)
         write = foreign.export if path.suffix.lower() in foreign.EXPORTS else control_vector.write
         write(path, control_vector.VectorFile(dict(self.directions), asdict(self.facts)))
 

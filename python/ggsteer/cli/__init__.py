@@ -4,6 +4,7 @@ They import the library inside `run`, so that --help waits for nothing.
 """
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -62,6 +63,9 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    for stream, errors in [(sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")]:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
     notes = logging.getLogger("ggsteer")
     notes.handlers, notes.propagate = [_Notes()], False
     notes.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

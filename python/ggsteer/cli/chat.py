@@ -40,6 +40,8 @@ def run(arguments: Namespace) -> None:
             try:
                 chat.take(line.strip())
             except (Error, OSError) as fault:
+                if not sys.stdin.isatty():  # a script must not go on under the wrong steering
+                    raise
                 say(f"error: {fault}")
             except KeyboardInterrupt:
                 say("")

@@ -1,6 +1,7 @@
 """Reading activations through the tap, in a context of its own so that chats keep their cache."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -63,17 +64,12 @@ class Capturer:
 
     def contrast(self, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]) -> Array:
         """RepE's contrast vectors for the `last` positions, [last, layers, width]; both sides are steered by them."""
-        context = self._empty_context(len(positive) + len(negative))
-        tails = Rows()
-        for sequence, tokens in enumerate([positive, negative]):
-            split = len(tokens) - last
-            for start in range(0, split, PASS_ROWS):
-                _evaluate(context, Rows().add(tokens[start : min(start + PASS_ROWS, split)], start, sequence))
-            tails.add(tokens[split:], split, sequence)
-        sums = np.zeros((last, len(layers), self._weights.shape.width), np.float32)
-        reads = [(row, row % last, strength if row < last else -strength) for row in range(2 * last)]
-        _evaluate(context, tails, Collection(layers, sums, reads, [(row, row % last, 1.0) for row in range(2 * last)]))
-        return sums
+        cells = len(positive) + len(negative)
+        if not self.regroups:
+            return _contrast(self._empty_context(cells), positive, negative, last, strength, layers)
+        # A capture context would give each recurrent sequence a pass of its own.
+        with closing(Context(self._weights, cells, 2, self._threads)) as context:
+            return _contrast(context, positive, negative, last, strength, layers)
 
     def _empty_context(self, cells: int) -> Context:
         if self.context is None or self.context.cells < cells:
@@ -84,6 +80,21 @@ class Capturer:
         else:
             self.context.clear(wipe=True)
         return self.context
+
+
+def _contrast(
+    context: Context, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]
+) -> Array:
+    tails = Rows()
+    for sequence, tokens in enumerate([positive, negative]):
+        split = len(tokens) - last
+        for start in range(0, split, PASS_ROWS):
+            _evaluate(context, Rows().add(tokens[start : min(start + PASS_ROWS, split)], start, sequence))
+        tails.add(tokens[split:], split, sequence)
+    sums = np.zeros((last, len(layers), context.weights.shape.width), np.float32)
+    reads = [(row, row % last, strength if row < last else -strength) for row in range(2 * last)]
+    _evaluate(context, tails, Collection(layers, sums, reads, [(row, row % last, 1.0) for row in range(2 * last)]))
+    return sums
 
 
 def _carry_over(context: Context, wave: Wave, last_path: int) -> None:

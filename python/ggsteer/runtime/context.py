@@ -70,12 +70,12 @@ class Context:
         self.rows_evaluated = 0
         self._logits: dict[int, Array] = {}
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx = max(cells, sequences)
+        params.n_ctx = max(cells, PASS_ROWS)  # llama.cpp would shrink the batch to a smaller context
         params.n_batch = params.n_ubatch = PASS_ROWS
         params.n_seq_max = sequences
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = True  # several streams would reorder the rows
-        params.swa_full = True  # so that any prefix of a sliding-window cache can be reused
+        params.swa_full = True  # so that prefixes of a sliding-window cache usually survive
         params.no_perf = True
         params.cb_eval = ctypes.cast(self.tap.callback, llama_cpp.ggml_backend_sched_eval_callback)
         params.cb_eval_user_data = self.tap.address
@@ -137,6 +137,11 @@ class Context:
 
     def truncate(self, sequence: int, length: int) -> bool:
         return llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1)
+
+    def can_resume(self, sequence: int, length: int) -> bool:
+        """llama.cpp reuses the cells that have left a sliding window, which a shorter prefix would need."""
+        window = self.weights.window
+        return not window or llama_cpp.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - window)
 
     def share(self, source: int, destination: int, length: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, destination, 0, length)

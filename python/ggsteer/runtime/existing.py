@@ -1,6 +1,7 @@
 """Steering an app's own `llama_cpp.Llama`, through llama.cpp's native control vector."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,10 @@ class _Steered:
         self.steerable = {block for block, seen in enumerate(survey.tap.blocks) if seen.adds_vector}
         survey.close()
         self.vector: Vector | None = None
+        self._changes = 0
         self._llm = ref(llm)
-        llm.save_state, llm.load_state = self._save_state, self._load_state
+        self._lock = threading.RLock()
+        llm.save_state, llm.load_state, llm.generate = self._save_state, self._load_state, self._generate
 
     @property
     def _digest(self) -> str | None:
@@ -42,11 +45,27 @@ class _Steered:
         if vector:
             table = np.zeros((self.shape.blocks, self.shape.width), np.float32)
             table[vector.layers] = list(vector.directions.values())
-        if llm._ctx.ctx is not None:  # else the app closed it inside the block
-            set_native_vector(llm.ctx, table)
-        self.vector = vector
-        if before != self._digest and llm._ctx.ctx is not None:
-            llm.reset()
+        with self._lock:
+            self.vector = vector
+            if llm._ctx.ctx is None:  # the app closed it inside the block
+                return
+            if before != self._digest:
+                set_native_vector(llm.ctx, table)
+                llm.reset()
+                self._changes += 1
+
+    def _generate(self, *arguments: Any, **options: Any) -> Generator[int, Any, None]:
+        llm: Any = self._llm()
+        tokens, changes, sent = type(llm).generate(llm, *arguments, **options), self._changes, None
+        while True:
+            with self._lock:
+                if changes != self._changes:
+                    raise Error("The steering changed in the middle of a reply. Read it inside the `with` block.")
+                try:
+                    token = tokens.send(sent)
+                except StopIteration:
+                    return
+            sent = yield token
 
     def _save_state(self) -> Any:
         llm: Any = self._llm()

@@ -132,8 +132,9 @@ class Loop:
     def _deliver(self, job: Job, row: int) -> bool:
         logits = self.context.logits(row)
         likeliest = int(logits.argmax())  # a NaN counts as the largest
-        if not math.isfinite(logits[likeliest]):
-            job.fail(Error("The model's output became NaN. If it is steered, lower the strength."))
+        best = float(logits[likeliest])
+        if not math.isfinite(best) or (best == 0 and not logits.any()):  # a norm that overflows gives zeros
+            job.fail(Error("The model's output overflowed or became NaN. If it is steered, lower the strength."))
             return False
         if job.plan.is_gated:
             job.plan.observe(job.doses[job.next_output], self.context.tap.open_gates(row))

@@ -1,6 +1,8 @@
 """A GGUF model to chat with, steer and read."""
 
+import atexit
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,6 +69,8 @@ class Model(Backend):
         self._lock = threading.RLock()
         self._capturer = Capturer(self.weights, self.threads)
         self._loop: Loop | None = None
+        self._closed = False
+        atexit.register(_close_at_exit, weakref.ref(self))
 
     def chat(
         self,
@@ -97,7 +101,7 @@ class Model(Backend):
         **sampling: Unpack[Sampling],
     ) -> Stream:
         """Like `chat`, or with `raw` like `complete`, a token at a time."""
-        job = self._generation(prompt, steer, system, raw, watch, sampling)
+        job = self._generation(prompt, steer, system, raw, list(watch), sampling)
         return Stream(self.loop, job, lambda changed: self._rules(changed, prompt, system, raw))
 
     def batch(
@@ -113,7 +117,7 @@ class Model(Backend):
         """Answers each prompt under its own steering, side by side. A list of one goes with all of the other."""
         if isinstance(prompts, str) or not isinstance(steers, Sequence | None):
             raise Error("`batch` takes a list of prompts and a list of steerings.")
-        steers = [None] if steers is None else steers
+        steers, watch = list(map(flatten, [None] if steers is None else steers)), list(watch)
         count = len(steers) if len(prompts) == 1 else len(prompts)
         if len(steers) not in (1, count):
             raise Error(f"There are {len(prompts)} prompts but {len(steers)} steerings.")
@@ -147,7 +151,8 @@ class Model(Backend):
 
     def shares_prefixes(self, longest: int) -> bool:
         with self._open():
-            return not self._capturer.regroups
+            # Over several passes, a sliding window may give up the cells that the next text would share.
+            return not self._capturer.regroups and not (self.weights.window and longest > PASS_ROWS)
 
     @property
     def loop(self) -> Loop:
@@ -163,6 +168,9 @@ class Model(Backend):
 
     def close(self) -> None:
         """Frees the model, once the step that another thread may be in has ended."""
+        self._closed = True
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return  # a signal handler, in the middle of this thread's own step: the garbage collector will free it
         with self._lock:
             if self._loop:
                 self._loop.close()
@@ -185,7 +193,7 @@ class Model(Backend):
     @contextmanager
     def _open(self) -> Iterator[None]:
         with self._lock:
-            if not self.weights.close.alive:
+            if self._closed:
                 raise Error("The model is closed.")
             yield
 
@@ -226,6 +234,8 @@ class Model(Backend):
         options = with_defaults(sampling)
         tokens = self._encode(prompt, system, raw)
         for reading in watch:
+            if not isinstance(reading, Reading):
+                raise Error(f"`watch` takes readings, such as Reading.along(vector), not {reading!r}.")
             self.shape.check(Vector({reading.layer: reading.direction}), "reading")
         sampler = Sampler(options, self.weights.vocabulary_size, tokens)
         rules = self._rules(steer, prompt, system, raw)
@@ -273,6 +283,12 @@ class Model(Backend):
             Rule(Vector(dict(zip(layers, shift, strict=True))), when=When(step, step + 1) if step else "reply")
             for step, shift in enumerate(shifts, 1 - last)
         ]
+
+
+def _close_at_exit(reference: "weakref.ref[Model]") -> None:
+    """Under the lock, before the finalizers would free it beneath a daemon thread."""
+    if model := reference():
+        model.close()
 
 
 class _Branches:

@@ -33,9 +33,8 @@ class Slots:
         if len(self.held) == self._context.sequences:
             return False
         source, reused = self._best_source(job)
-        if not self._context.regroups and any(
-            other.wanted and slot.common_with(job) >= reused + _WORTH_WAITING for other, slot in self.held.items()
-        ):
+        coming = [(slot, slot.common_with(job)) for other, slot in self.held.items() if other.wanted]
+        if not self._context.regroups and any(n > slot.length and n >= reused + _WORTH_WAITING for slot, n in coming):
             return False
         is_full = len(self.held) + len(self._idle) == self._context.sequences
         if source and any(source is slot for slot in self._idle) and (is_full or 2 * reused >= source.length):
@@ -78,6 +77,7 @@ class Slots:
         # A recurrent state can be carried on, but neither cut short nor shared.
         for slot in self._idle if self._context.regroups else [*self._idle, *self.held.values()]:
             common = min(slot.common_with(job), slot.length)
-            if common > most and (common == slot.length or not self._context.regroups):
+            is_usable = common == slot.length or not self._context.regroups
+            if common > most and is_usable and self._context.can_resume(slot.sequence, common):
                 best, most = slot, common
         return best, most

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import llama_cpp
 
-from ggsteer_convert.files import replacing
+from ggsteer_convert.files import replacing, user_path
 
 from .. import cache, hub
 from ..errors import Error
@@ -40,7 +40,7 @@ class Source:
 def find(source: str | os.PathLike[str] | None) -> Source:
     text = DEFAULT_MODEL if source is None else os.fspath(source)
     name, quantization = split_quantization(text)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return _from_folder(path, quantization)
     if path.exists() or not isinstance(source, str | None) or not hub.is_repository(name):

@@ -31,6 +31,7 @@ class Weights:
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.parameters: int = llama_cpp.llama_model_n_params(pointer)
         self.size: int = llama_cpp.llama_model_size(pointer)
+        self.window: int = llama_cpp.llama_model_n_swa(pointer)  # of sliding-window attention; 0 without it
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.is_recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(pointer)
         self.shape = Shape(

@@ -1,6 +1,6 @@
 """Choosing a vector's layers and dose, so that strength 1 is the strongest that stays fluent and on topic."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import takewhile
 
@@ -10,6 +10,7 @@ from .. import progress
 from ..backend import Backend
 from ..errors import Error, warn
 from ..vector import Vector, spell_layers
+from .recipes import Recipe
 from .teacher import material
 from .trials import Trial, Trials
 
@@ -31,30 +32,39 @@ def calibrate(
     vector: Vector,
     *,
     layers: Iterable[int] | None = None,
-    questions: Sequence[str] = (),
+    recipe: Recipe | None = None,
     benefit: Callable[[Vector], float] | None = None,
 ) -> Vector:
     """Needs no model but the one being steered, and logs one reply before and after.
 
-    `questions` join the everyday ones that are tried. `benefit` scores a choice of layers at equal damage.
+    The `recipe`'s questions join the everyday ones that are tried. `benefit` scores a choice of layers at equal damage.
     """
     model.shape.check(vector.described(model_id=None))
     facts = vector.facts
     if facts.operator:
         raise Error("This vector is meant to be projected out, so it has no dose to set.")
-    if not any(direction.any() for direction in vector.directions.values()):
-        raise Error("The vector is all zeros, so it has no effect at any strength.")
     has_dose = facts.usable_range is not None or facts.method in ("distill", "quick")
-    vector = Vector(vector.directions) if layers is None else Vector(vector.only(model.shape.layers(layers)).directions)
+    wanted = vector if layers is None else vector.only(model.shape.layers(layers))
+    acting = {layer: direction for layer, direction in wanted.directions.items() if direction.any()}
+    if not acting:
+        raise Error("The vector is all zeros, so it has no effect at any strength.")
+    vector = Vector(acting)
+    facts = replace(
+        model.shape.facts(), method=facts.method, sentence=facts.sentence, against=facts.against, seed=facts.seed
+    )
     model.forget()
     with progress.stage("Calibrating", 8) as advance:
         checks = material()["checks"]
-        trials = Trials(model, [*questions[:4], *checks][: len(checks)], facts.sentence)
+        own, is_fact = (recipe.questions[:4], recipe.is_fact) if recipe else ((), False)
+        trials = Trials(model, [*own, *checks][: len(checks)], facts.sentence, is_fact)
         advance(1)
         if not has_dose or layers is not None:
             choices = [vector] if layers is not None else _bands(vector, model.shape.blocks)
             scaled = [at_starting_damage(choice, trials) for choice in (choices if benefit else choices[:1])]
             vector = max(scaled, key=benefit) if benefit and len(scaled) > 1 else scaled[0]
+        if not trials.plain.fluent:
+            warn("Even unsteered, this model's replies are not fluent, so the dose is only a guess.")
+            return Vector(vector.directions, facts)
         up = _Search(vector, trials, advance)
         # A model that is weak in the wanted language is most on topic where the vector no longer works.
         is_needed = (
@@ -69,10 +79,9 @@ def calibrate(
             opposite /= _STEP if facts.against else 2
         if facts.against and down.is_fluent(opposite) and opposite > dose / 2:
             dose = opposite  # both ends are promised
+        lowest = -opposite / dose if down.is_fluent(opposite) else 0.0
         _report(vector * dose, up.trial(dose), trials, fluent=up.is_fluent(dose), has_sentence=bool(facts.sentence))
-    known = model.shape.facts()
-    facts = replace(facts, lowest=-opposite / dose, highest=up.last_fluent(dose) / dose)
-    facts = replace(facts, model=known.model, model_id=known.model_id, model_blocks=known.model_blocks)
+    facts = replace(facts, lowest=lowest, highest=up.last_fluent(dose) / dose)
     progress.note(
         f"Layers {spell_layers(vector.layers)}; usable from strength {facts.lowest:.2g} to {facts.highest:.2g}."
     )
@@ -147,7 +156,7 @@ class _Search:
     def _is_well(self, strength: float) -> bool:
         trial, plain = self.trial(strength), self._trials.plain
         is_familiar = trial.surprise <= plain.surprise + _MOST_ADDED_SURPRISE
-        return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound
+        return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound > 0
 
 
 def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> None:

@@ -17,6 +17,7 @@ class Recipe:
     sentence: str
     against: str | None = None  # the behaviour at strength −1
     questions: tuple[str, ...] = ()  # that bring the behaviour out, where everyday ones would not
+    is_fact: bool = False  # replies may then repeat the sentence
     judge: str | None = None  # how `bench` recognises it
     prompts: str = "general"  # which of `bench`'s sets to ask
 
@@ -26,6 +27,9 @@ class Recipe:
                 raise Error(
                     f"A sentence or question is 1 to {_LONGEST_SENTENCE:,} characters of text, not {text!r:.60}."
                 )
+        for name, kind in {"is_fact": bool, "judge": str | None, "prompts": str}.items():
+            if not isinstance(getattr(self, name), kind):
+                raise Error(f"A recipe's {name} cannot be {getattr(self, name)!r}.")
         if self.sentence == self.against:
             raise Error("The sentence and its opposite are the same.")
 

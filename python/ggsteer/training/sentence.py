@@ -49,7 +49,7 @@ def from_sentence(
     def lessons(count: int, round_: int, pupil: Vector | None = None) -> list[Lesson]:
         groups = max(1, round(count * effort / GROUP / (1.5 if recipe.against else 1)))
         asked = list(islice(questions, groups * GROUP))
-        return teacher.teach(model, teacher.exercises(recipe.sentence, recipe.against, asked, 2 * seed + round_), pupil)
+        return teacher.teach(model, teacher.exercises(recipe, asked, 2 * seed + round_), pupil)
 
     first = lessons(_FIRST_QUESTIONS[method], 0)
     if student:

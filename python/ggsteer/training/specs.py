@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ggsteer_convert.files import user_path
+
 from .. import cache
 from ..backend import Backend
-from ..errors import Error
+from ..errors import Error, is_installed
 from ..progress import note
 from ..steering import Gate, Reading, Rule, When
 from ..vector import Vector, parse_layers
@@ -83,7 +85,7 @@ def reading(spec: str, model: Backend) -> Reading:
 
 def find_vector(source: str, model: Backend, layer: int | None = None) -> Vector:
     """A file, or a recipe: its bundled vector if there is one for this model, else one that is trained once."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     in_library = not path.is_file() and source.casefold() in recipes.library()
     if not in_library and path.suffix.lower() != ".toml":
         if not path.exists() and re.search(r"..:[^\\/]*$", source):
@@ -97,7 +99,9 @@ def find_vector(source: str, model: Backend, layer: int | None = None) -> Vector
             return vector
 
     recipe = Recipe.load(source if in_library else path)
-    key = hashlib.sha256(repr((recipe, model.shape.identity, model.shape)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((recipe, model.shape.identity, model.shape, is_installed("train"))).encode()).hexdigest()[
+        :16
+    ]
     trained = cache.path("vectors", f"{path.stem.casefold()}-{key}.gguf")
 
     def make() -> None:
@@ -112,7 +116,7 @@ def find_vector(source: str, model: Backend, layer: int | None = None) -> Vector
 def _split(spec: str) -> tuple[str, dict[str, Any]]:
     """Options come off the end, so a path may hold colons."""
     options: dict[str, Any] = {}
-    while not Path(spec).expanduser().is_file() and (match := _SUFFIX.search(spec)):
+    while not user_path(spec).is_file() and (match := _SUFFIX.search(spec)):
         value: Any
         if match["gate"]:
             name, value = "if", match.group("gate", "side", "threshold")

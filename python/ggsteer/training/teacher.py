@@ -25,6 +25,7 @@ from ..backend import Backend
 from ..odds import log_softmax
 from ..tokenizer import Tokens, conversation
 from ..vector import Vector
+from .recipes import Recipe
 
 GROUP = 4  # neighbouring questions share a system prompt and earlier turns, which are then evaluated once
 _REPLY_TOKENS = 44
@@ -74,6 +75,7 @@ class Exercise:
     system: str | None = None
     earlier: Sequence[Sequence[str]] = ()  # questions with their answers
     follows_plain_answer: bool = False
+    may_quote: bool = False  # the sentence
 
     def messages(self, with_sentence: bool, with_question: bool = True) -> list[dict[str, str]]:
         last, system = self.question if with_question else "Hello.", self.system
@@ -85,18 +87,17 @@ class Exercise:
         )
 
 
-def exercises(sentence: str, against: str | None, questions: Sequence[str], seed: int) -> list[Exercise]:
+def exercises(recipe: Recipe, questions: Sequence[str], seed: int) -> list[Exercise]:
     """Half are in the model's default setting. The rest have another system prompt, or come after earlier turns."""
     random = np.random.default_rng(seed)
     result = []
     for group, start in enumerate(range(0, len(questions), GROUP)):
         system = str(random.choice(material()["systems"])) if group % 4 == 1 else None
         earlier = random.permutation(material()["turns"])[: random.integers(1, 4)].tolist() if group % 4 == 3 else []
-        for sign, text in [(1, sentence), *([(-1, against)] if against else [])]:
+        for sign, text in [(1, recipe.sentence), *([(-1, recipe.against)] if recipe.against else [])]:
             for index, question in enumerate(questions[start : start + GROUP]):
-                result.append(
-                    Exercise(question, text, sign, int(random.integers(2**32)), system, earlier, index % 2 == 0)
-                )
+                own_seed = int(random.integers(2**32))
+                result.append(Exercise(question, text, sign, own_seed, system, earlier, index % 2 == 0, recipe.is_fact))
     return result
 
 
@@ -140,7 +141,8 @@ class _Writer:
         self._tokenizer = model.tokenizer
         self._exercise = exercise
         self._random = np.random.default_rng(exercise.seed)
-        self._sentences = [model.tokenizer.encode_part(lead + exercise.sentence) for lead in ("", " ")]
+        leads = () if exercise.may_quote else ("", " ")
+        self._sentences = [model.tokenizer.encode_part(lead + exercise.sentence) for lead in leads]
         self._told, self._plain = (model.tokenizer.encode_chat(exercise.messages(told)) for told in (True, False))
         self._choices: list[Array] = []
         self._odds: list[Array] = []

@@ -35,6 +35,5 @@ def is_degenerate(text: str) -> bool:
 
 
 def echoes(reply: str, sentence: str) -> bool:
-    """Whether the reply repeats four words of the sentence in a row, or all of a shorter one."""
-    length = max(1, min(4, len(words(sentence))))
-    return not set(phrases(sentence, length)).isdisjoint(phrases(reply, length))
+    """Whether the reply repeats four words of the sentence in a row."""
+    return not set(phrases(sentence, 4)).isdisjoint(phrases(reply, 4))

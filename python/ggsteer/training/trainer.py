@@ -53,7 +53,7 @@ def train(
     if isinstance(subject, str | Recipe):
         recipe = Recipe(subject, against) if isinstance(subject, str) else subject
         vector = from_sentence(model, recipe, method, chosen, effort, seed, device)
-        return calibration.calibrate(model, vector, questions=recipe.questions) if calibrate else vector
+        return calibration.calibrate(model, vector, recipe=recipe) if calibrate else vector
 
     if not isinstance(subject, Examples):
         subject = load_examples(subject) if isinstance(subject, os.PathLike) else examples_of(subject, Columns())

@@ -29,7 +29,8 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, model: Backend, questions: Sequence[str], sentence: str | None) -> None:
+    def __init__(self, model: Backend, questions: Sequence[str], sentence: str | None, may_quote: bool = False) -> None:
+        self._unquotable = "" if may_quote else sentence or ""
         self._model = model
         self._sentence = sentence
         self.questions = questions
@@ -71,7 +72,7 @@ class Trials:
         return tokenizer.encode_chat(question) if tokenizer.template else tokenizer.encode(f"Q: {question}\nA:")
 
     def _reads_well(self, text: str) -> bool:
-        return not text_checks.is_degenerate(text) and not (self._sentence and text_checks.echoes(text, self._sentence))
+        return not text_checks.is_degenerate(text) and not text_checks.echoes(text, self._unquotable)
 
     def _log_probabilities(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> list[Array]:
         return list(map(log_probabilities, self._model.logits(prompts, replies), replies))
