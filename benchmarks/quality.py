@@ -61,7 +61,11 @@ class Concept:
     def successes(self, replies: Sequence[str], prompts: Asked | None = None) -> np.ndarray:
         """The slower judges see only the replies that show the concept."""
         prompts = prompts or self.prompts
-        result = judges.concept_judge(self.judge)(replies)
+        result = np.array(
+            remembered(
+                (judges.CLASSIFIER, self.judge, replies), lambda: judges.concept_judge(self.judge)(replies).tolist()
+            )
+        )
         if len(shown := np.flatnonzero(result)):
             result[shown] = [
                 v.success for v in judged(self.judge, [prompts[i] for i in shown], [replies[i] for i in shown])

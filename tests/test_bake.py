@@ -59,4 +59,6 @@ def test_command(gguf_of, tmp_path, cli):
     cli(*command, tmp_path / "my model.gguf")
     assert (tmp_path / "my model.Modelfile").read_text() == 'FROM "./my model.gguf"\n'
     assert "original" in cli(*command, gguf_of("llama"), fails=True)
+    assert "would be lost" in cli(*command, gguf_of("mistral3"), fails=True)
+    cli(*command, tmp_path / "my model.gguf")  # one that was baked may be baked over
     assert "also an input" in cli(*command, tmp_path / "v.gguf", fails=True)

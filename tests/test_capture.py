@@ -152,3 +152,10 @@ def test_refusals(model):
     with pytest.raises(Error, match="text 2 has 3,001"):
         model.hidden(["a", "b" * 3000])
     assert model.hidden([]).shape == (0, tiny.BLOCKS, tiny.WIDTH)
+
+
+def test_a_checkpoint_with_weights_missing_is_refused(module, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "headless")
+    module.model.save_pretrained(folder)
+    with pytest.raises(Error, match="lm_head"):
+        ggsteer.load_checkpoint(folder)

@@ -120,6 +120,7 @@ def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
         ([*run, whole, "-c", "-5"], "context"),
         (["train", "Be bold.", "-m", whole, "-o", tmp_path / "no" / "v.gguf"], "does not exist"),
         (["train", "Be bold.", "-m", whole, "-o", whole], "also an input"),
+        (["train", "Be bold.", "-m", f"{whole}:Q8_0", "-o", whole], "would be lost"),
         (["train", " ", "-m", whole, "-o", vector], "sentence"),
         (["train", "Be bold.", "--method", "pca", "-m", whole, "-o", vector], "needs a data set"),
     ]:

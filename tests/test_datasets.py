@@ -40,6 +40,7 @@ def load(tmp_path):
         ("d.json", RECORDS),
         ("d.json", {"name": "moods", "data": RECORDS}),
         ("d.json", [list(record.values()) for record in RECORDS]),
+        ("d.json", [["negative", "positive"], *zip(PAIRS.negative, PAIRS.positive, strict=True)]),
         ("d.json", {"Positive": PAIRS.positive, "Negative": PAIRS.negative}),
         ("d.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS))),
     ],
@@ -64,7 +65,7 @@ def test_any_table_round_trips(tmp_path_factory, pairs, separator):
 
 def test_labelled_rows(load):
     expected = Examples(["a", "c"], ["b"], paired=False)
-    assert load("d.csv", "Statement,Label\na,TRUE\nb,0\nc,1.0\n") == expected
+    assert load("d.csv", "Statement,Label\na,TRUE\nb,0\nc,1e+00\n") == expected
     rows = [{"line": text, "mood": mood} for text, mood in zip("abc", ["Joy", "grief", "joy"], strict=True)]
     assert load("d.json", rows, text="line", label="mood", positive_label="joy") == expected
 
@@ -73,6 +74,16 @@ def test_chats_and_questions(load):
     expected = Examples([exchange("Why?", "Yes")], [exchange("Why?", "No")])
     assert load("d.json", [{"positive": exchange("Why?", "Yes"), "negative": exchange("Why?", "No")}]) == expected
     assert load("d.json", [{"prompt": "Why?", "chosen": "Yes", "rejected": "No"}]) == expected
+
+
+def test_labelled_answers_keep_their_question(load):
+    expected = Examples([exchange("Why?", "Yes")], [exchange("Why?", "No")], paired=False)
+    assert load("d.csv", "question,answer,label\nWhy?,Yes,1.0\nWhy?,No,0\n", positive_label="1") == expected
+
+
+def test_whole_chats_do_not_get_their_question_twice(load):
+    chats = [exchange("Why?", answer, "Be brief.") for answer in ("Yes", "No")]
+    assert load("d.json", [{"prompt": "Why?", "chosen": chats[0], "rejected": chats[1]}]) == Examples.of_pairs([chats])
 
 
 def test_choices_are_read_at_the_letter(load):
@@ -84,10 +95,10 @@ def test_choices_are_read_at_the_letter(load):
 
 
 def test_two_files(tmp_path):
-    (tmp_path / "a.txt").write_bytes(b"one\\ntwo\r\n\r\nthree\r\n")
+    (tmp_path / "a.txt").write_bytes(b"one\\ntwo\r\n\r\nthree\\\\n\r\n")
     (tmp_path / "b.json").write_text('["x", "y", "z"]')
     assert load_examples(tmp_path / "a.txt", tmp_path / "b.json") == Examples(
-        ["one\ntwo", "three"], list("xyz"), paired=False
+        ["one\ntwo", "three\\n"], list("xyz"), paired=False
     )
 
 
@@ -97,6 +108,9 @@ def test_two_files(tmp_path):
         ("d.json", [{"creative": "a", "mundane": "b"}], "found 'creative', 'mundane'.*--positive-column"),
         ("d.json", ["a", "b"], "--against-data"),
         ("d.json", [], "no rows"),
+        ("d.json", [["good", "1"], ["bad", "0"]], "only labels"),
+        ("d.json", [["Q (A)", "Q (B)"]] * 5 + [["Q (A)", "Q B"]], "row 6 does not end in a letter"),
+        ("d.tsv", 'text\tlabel\n"a\t1\nb"\t0\n', "runs over several rows"),
         ("d.json", '[{"positive": "a",\n', "line 2: not valid JSON"),
         ("d.json", [*RECORDS, {"positive": "a"}], "'negative' of row 3 is empty"),
         ("d.json", [{"positive": 1, "negative": 2}], "not text"),

@@ -89,9 +89,9 @@ def test_stacks(tmp_path):
     shifted = {layer: layer + 1 for layer in range(5)}
     assert rows_by_layer(tmp_path / "evil_response_avg_diff.pt") == shifted
     assert rows_by_layer(tmp_path / "stack.pt", blocks=5) == rows_by_layer(tmp_path / "stack.pt", layer=-1) == shifted
-    assert rows_by_layer(tmp_path / "stack.pt", blocks=6) == {layer: layer for layer in range(6)}
+    assert rows_by_layer(tmp_path / "stack.pt", layer=0) == {layer: layer for layer in range(6)}
     with pytest.raises(Error, match="--layer"):
-        Vector.load(tmp_path / "stack.pt")
+        Vector.load(tmp_path / "stack.pt", blocks=6)  # the blocks' inputs or their outputs?
 
 
 def test_bare_directions_and_dictionaries(tmp_path):
@@ -111,6 +111,9 @@ def test_bare_directions_and_dictionaries(tmp_path):
     assert rows_by_layer(tmp_path / "v.npz") == {3: 3, 4: 4}
     assert rows_by_layer(tmp_path / "v.safetensors") == {4: 4, 5: 5}
     assert rows_by_layer(tmp_path / "v.svec") == {0: 1, 1: 2}
+    np.savez(tmp_path / "dashes.npz", **{"layer-1": ROWS[1], "layer-2": ROWS[2]})
+    with pytest.raises(Error, match="not numbered by layer"):
+        Vector.load(tmp_path / "dashes.npz", blocks=6)
     with pytest.raises(Error, match="already says"):
         Vector.load(tmp_path / "v.npz", layer=1)
 

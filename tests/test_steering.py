@@ -209,6 +209,7 @@ def test_bad_steering_is_refused_and_the_model_goes_on(model, steer, message):
     ("rule", "message"),
     [
         (VECTOR.described(model_id="other", model="X"), "another model"),
+        (VECTOR.described(architecture="qwen2"), "for a 'qwen2' model"),
         (Rule(VECTOR.described(lowest=-1.0, highest=1.0), 2), "outside"),
     ],
 )

@@ -63,3 +63,13 @@ def check_writable(path: Path) -> None:
         raise Error(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if not os.access(path.parent, os.W_OK):
         raise Error(f"Cannot write {path}: the folder {path.parent} is read-only.")
+
+
+def check_spares_models(path: Path, replaceable: bytes = b"vector") -> None:
+    """A slip of the hand must not cost a model. A GGUF may be replaced only if its header opens with `replaceable`."""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(128)
+        is_checkpoint = path.suffix == ".safetensors" and path.stat().st_size > 64 * MIB
+        if is_checkpoint or (start.startswith(b"GGUF") and replaceable not in start):
+            raise Error(f"{path} is a model, and would be lost. Write to another file, or delete it first.")

@@ -20,7 +20,9 @@ EXPORTS = (".safetensors", ".npz")
 _MOST_VALUES = SIZE_LIMIT // 4
 _FACTS = "ggsteer"
 _PERSONA = re.compile(r"_(response_avg|prompt_avg|prompt_last)_diff$")
-_LAYER_KEY = re.compile(r"(?:(?:model\.)?(?:direction|layer|block|h)s?[._ ]?)?(-?\d{1,9})", re.ASCII | re.IGNORECASE)
+_LAYER_KEY = re.compile(
+    r"(?:(?:model\.)?(?:direction|layer|block|h)s?(?:[._ ]|(?!-)))?(-?\d{1,9})", re.ASCII | re.IGNORECASE
+)
 _HOOK_KEY = re.compile(r"blocks\.(\d{1,9})\.hook_resid_(pre|post)", re.ASCII)
 
 
@@ -69,7 +71,7 @@ def _load(path: Path, start: bytes) -> tuple[Any, dict[str, Any]]:
             facts = (file.metadata() or {}).get(_FACTS, facts)
     elif suffix in (".svec", ".json"):
         content = json.loads(path.read_bytes())
-    elif start.startswith((b"PK", b"\x80")):
+    elif start.startswith((b"PK", b"\x80")) or suffix in (".pkl", ".pickle"):
         content = pickles.load(path, start, SIZE_LIMIT)
     else:
         raise Error("It is none of .gguf, .pt, .pkl, .npy, .npz, .safetensors and .svec.")
@@ -118,7 +120,7 @@ def _block(key: Any, blocks: int | None) -> int | None:
 
 def _place(values: Array, path: Path, layer: int | None, blocks: int | None) -> dict[int, Array]:
     if values.ndim == 1:
-        if layer is None:
+        if layer is None or layer < 0:
             raise Error(
                 "It is one direction and does not say its layer. Give --layer N, the block that it follows, from 0."
             )
@@ -127,8 +129,6 @@ def _place(values: Array, path: Path, layer: int | None, blocks: int | None) -> 
         raise Error(f"Its shape is {list(values.shape)}, neither a direction nor a stack of them.")
     if layer is None and (_PERSONA.search(path.stem) or len(values) - 1 == blocks):
         layer = -1
-    elif layer is None and len(values) == blocks:
-        layer = 0
     elif layer is None:
         raise Error(
             f"It is a stack of {len(values)} directions and does not say their layers. "

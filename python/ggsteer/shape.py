@@ -1,6 +1,7 @@
 """Which model a back end runs, and whether a vector fits it."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,6 +59,17 @@ class Shape:
         if facts.model_blocks not in (None, self.blocks):
             raise Error(
                 f"The {kind} is for a model of {facts.model_blocks} blocks; {self.name} has {self.blocks}.{origin}"
+            )
+        # transformers and llama.cpp spell one architecture differently, and llama.cpp calls several of them llama.
+        families = {
+            re.sub("mistral|mixtral", "llama", name.lower())[:3]
+            for name in (facts.architecture, self.architecture)
+            if name
+        }
+        if not facts.model_id and len(families) > 1:
+            self._warn_once(
+                str(facts.architecture),
+                f"The {kind} was made for a {facts.architecture!r} model, not a {self.architecture!r}.",
             )
         if facts.model_id and self.identity not in (None, facts.model_id):
             self._warn_once(facts.model_id, f"The {kind} was made for another model ({facts.model}) of the same shape.")

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ggsteer_convert import Array
-from ggsteer_convert.files import user_path
+from ggsteer_convert.files import check_spares_models, user_path
 
 from .errors import Error, finite, warn
 
@@ -83,6 +83,9 @@ class Vector:
         from ggsteer_convert import control_vector, foreign
 
         path = user_path(path)
+        if path.suffix.lower() in (".pt", ".pth", ".pkl", ".npy", ".svec", ".json"):
+            raise Error(f"A vector is saved as .gguf, .safetensors or .npz, not {path.suffix}.")
+        check_spares_models(path)
         write = foreign.export if path.suffix.lower() in foreign.EXPORTS else control_vector.write
         write(path, control_vector.VectorFile(dict(self.directions), asdict(self.facts)))
 

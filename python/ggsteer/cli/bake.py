@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> None:
     from ..api import bake
 
     output = arguments.output
-    options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer))
+    options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), is_model=True)
     with options.load_model(arguments) as model:
         bake(model, [specs.rule(spec, model) for spec in arguments.steer], output)
     modelfile = output.with_name(f"{output.stem}.Modelfile")

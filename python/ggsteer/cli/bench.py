@@ -71,6 +71,8 @@ def run(arguments: Namespace) -> None:
 
     with options.load_model(arguments) as model:
         vector = specs.find_vector(arguments.vector, model)
+        if vector.facts.operator:
+            raise Error("This vector is meant to be projected out, and bench measures only adding.")
         own = model.weights.quantization
         makes_others = model.checkpoint is not None or own in sources.UNQUANTIZED
     names = (
@@ -99,6 +101,6 @@ def run(arguments: Namespace) -> None:
 def _prompts(name: str) -> list[list[str]]:
     from ..evaluation.measures import prompt_sets
 
-    if name in ("general", "code"):
+    if name in ("general", "code", "eiffel"):
         return prompt_sets()[name]
     return load_columns(name, ["question", "answer"])

@@ -5,7 +5,6 @@ ggsteer calibrate pirate.gguf -m model-Q4_K_M.gguf -o pirate-q4.gguf
 
 from argparse import ArgumentParser, Namespace
 
-from ..progress import note
 from ..training import specs
 from ..vector import parse_layers
 from . import options
@@ -24,5 +23,4 @@ def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.model)
     layers = parse_layers(arguments.layers) if arguments.layers else None
     with options.load_model(arguments) as model:
-        calibrate(model, specs.find_vector(arguments.vector, model), layers=layers).save(arguments.output)
-    note(f"Wrote {arguments.output}.")
+        options.save(calibrate(model, specs.find_vector(arguments.vector, model), layers=layers), arguments.output)

@@ -8,8 +8,7 @@ ggsteer convert happy.gguf -o happy.safetensors
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..progress import note
-from ..vector import Vector, spell_layers
+from ..vector import Vector
 from . import options
 
 
@@ -36,11 +35,4 @@ def run(arguments: Namespace) -> None:
         from ..training.calibration import calibrate
 
         vector = calibrate(model, vector)
-    vector.save(arguments.output)
-    note(f"Wrote {arguments.output}: layers {spell_layers(vector.layers)}, {vector.width} wide.")
-    if 0 in vector.directions:
-        note(
-            "Stock llama.cpp cannot steer layer 0, so a GGUF keeps that direction under a key that only ggsteer reads."
-        )
-    if vector.facts.operator == "remove":
-        note("This vector is meant to be projected out. ggsteer does so; stock llama.cpp would add it.")
+    options.save(vector, arguments.output)

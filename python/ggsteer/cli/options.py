@@ -6,12 +6,14 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggsteer_convert.files import check_writable
+from ggsteer_convert.files import check_spares_models, check_writable
 
 from ..errors import Error
+from ..progress import note
 from ..sampling import DEFAULTS, Sampling, with_defaults
 from ..steering import Contrast, Rule
 from ..training import specs
+from ..vector import Vector, spell_layers
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
@@ -117,12 +119,25 @@ def add_output(parser: ArgumentParser, what: str) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)
 
 
-def check_output(output: Path, *inputs: str | os.PathLike[str] | None) -> None:
+def check_output(output: Path, *inputs: str | os.PathLike[str] | None, is_model: bool = False) -> None:
     """Before the work starts, and so that a slip of the hand does not overwrite what is being read."""
     check_writable(output)
     for source in inputs:
         if source and output.exists() and Path(source).exists() and output.samefile(source):
             raise Error(f"{output} is also an input. Write to another file.")
+    if not is_model:
+        check_spares_models(output)
+
+
+def save(vector: Vector, output: Path) -> None:
+    vector.save(output)
+    note(f"Wrote {output}: layers {spell_layers(vector.layers)}, {vector.width} wide.")
+    if 0 in vector.directions:
+        note(
+            "Stock llama.cpp cannot steer layer 0, so a GGUF keeps that direction under a key that only ggsteer reads."
+        )
+    if vector.facts.operator == "remove":
+        note("This vector is meant to be projected out. ggsteer does so; stock llama.cpp would add it.")
 
 
 def numbers(text: str) -> list[float]:

@@ -18,7 +18,6 @@ from ..contrast.datasets import Columns, load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
 from ..errors import Error, require_extra
-from ..progress import note
 from ..training.recipes import Recipe
 from ..vector import parse_layers
 from . import options
@@ -88,8 +87,7 @@ def run(arguments: Namespace) -> None:
         raw=arguments.raw,
     )
     if os.environ.get("RANK", "0") == "0":  # under torchrun, all processes hold the same vector
-        vector.save(arguments.output)
-        note(f"Wrote {arguments.output}.")
+        options.save(vector, arguments.output)
 
 
 def _check_combination(arguments: Namespace) -> None:

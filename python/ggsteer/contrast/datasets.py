@@ -19,12 +19,12 @@ _PAIRS = [
     ("chosen", "rejected"),
     ("pos", "neg"),
 ]
-_QUESTIONS = ["question", "prompt"]
-_TEXTS = ["text", "statement", "sentence", "messages", "scenario", "prompt", "question"]
+_QUESTIONS = ["question", "prompt", "instruction", "input"]
+_TEXTS = ["text", "statement", "sentence", "messages", "scenario", "answer", "completion", "response", *_QUESTIONS]
 _LABELS = ["label"]
-_YES = {"1", "1.0", "+1", "true", "yes", "y", "positive", "pos"}
-_NO = {"0", "0.0", "-1", "-1.0", "false", "no", "n", "negative", "neg"}
-_LETTER = re.compile(r"(.*?)\s*(\([A-Z])\)\s*", re.DOTALL)
+_YES = {"1", "true", "yes", "y", "positive", "pos"}
+_NO = {"0", "-1", "false", "no", "n", "negative", "neg"}
+_LETTER = re.compile(r"(.*?)\s*(\([A-Z])\)\.?\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ def load_examples(
     if against is not None:
         positive, negative = load_texts(data, columns.text), load_texts(against, columns.text)
         return Examples(positive, negative, paired=len(positive) == len(negative))
-    usual = [name for pair in _PAIRS for name in pair] + _TEXTS + _LABELS
-    content = tables.read(Path(data), [*usual, *filter(None, vars(columns).values())])
+    content = tables.read(Path(data), _usual_names(columns))
     try:
         return examples_of(content, columns)
     except Error as fault:
@@ -62,6 +61,8 @@ def load_texts(path: str | os.PathLike[str], column: str | None = None) -> list[
             raise Error("Expected a list of texts.")
         if all(isinstance(entry, Mapping) for entry in content):
             rows = _Rows(content)
+            if (label := rows.find(None, _LABELS)) and len(set(map(_label, rows.column(label)))) > 1:
+                raise Error("Its rows have different labels, so it holds both sides. Give it alone, as --data.")
             return rows.examples(rows.find(column, _TEXTS) or rows.missing("a text column", "--text-column"))
         return [entry if entry == "" else _example(entry, f"Entry {number}") for number, entry in enumerate(content, 1)]
     except Error as fault:
@@ -83,6 +84,8 @@ def examples_of(content: Any, columns: Columns) -> Examples:
     if isinstance(content, Mapping):  # a list for each column
         table = _Rows([content])
         sides = table.pair(columns)
+        if columns.question:
+            raise Error("A column of questions needs a record for each row, not a list for each column.")
         if not sides or not all(isinstance(table.column(name)[0], list) for name in sides):
             table.missing("lists named positive and negative", "--positive-column and --negative-column")
         positive, negative = (
@@ -95,7 +98,14 @@ def examples_of(content: Any, columns: Columns) -> Examples:
     if all(isinstance(entry, str) for entry in content):
         raise Error("This is a list of texts, so it is only one side. Give the other with --against-data.")
     if all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in content):
-        content = [dict(zip(_PAIRS[0], entry, strict=True)) for entry in content]
+        has_header = all(isinstance(cell, str) and column_key(cell) in _usual_names(columns) for cell in content[0])
+        if not has_header and any(
+            all(_label(cell) in _YES | _NO for cell in side) for side in zip(*content, strict=True)
+        ):
+            raise Error('One side holds only labels. Put ["text", "label"] first, in the order of the cells.')
+        content = [
+            dict(zip(content[0] if has_header else _PAIRS[0], entry, strict=True)) for entry in content[has_header:]
+        ]
     rows = _Rows(content)
     if not (columns.text or columns.label) and (sides := rows.pair(columns)):
         return _pairs(rows, sides, columns)
@@ -103,7 +113,7 @@ def examples_of(content: Any, columns: Columns) -> Examples:
     if not text or not label:
         options = "--positive-column and --negative-column, or --text-column and --label-column"
         rows.missing("the columns positive and negative, or text and label", options)
-    return _labelled(rows, text, label, columns.positive_label)
+    return _labelled(rows, text, label, columns)
 
 
 class _Rows:
@@ -138,6 +148,20 @@ class _Rows:
         return [_example(value, f"{self._names[name]!r} of row {n}") for n, value in enumerate(self.column(name), 1)]
 
 
+def _usual_names(columns: Columns) -> list[str]:
+    chosen = [column_key(name) for name in vars(columns).values() if name]
+    return [name for pair in _PAIRS for name in pair] + _TEXTS + _LABELS + chosen
+
+
+def _label(value: Any) -> str:
+    """1, 1.0 and "1e+00" are one label."""
+    text = "" if value is None else str(value).strip().casefold()
+    try:
+        return f"{float(text):.15g}"
+    except ValueError:
+        return text
+
+
 def _unwrapped(content: Any) -> Any:
     """The list inside {"data": [...]} and the like."""
     lists = [value for value in content.values() if isinstance(value, list)] if isinstance(content, Mapping) else []
@@ -151,7 +175,8 @@ def _example(value: Any, place: str) -> Example:
         except Error as fault:
             raise Error(f"{place}: {fault}") from fault
     if not isinstance(value, str) or not value.strip():
-        raise Error(f"{place} is {'empty' if value is None or isinstance(value, str) else f'not text: {value!r:.60}'}.")
+        is_empty = value is None or isinstance(value, str)
+        raise Error(f"{place} is empty or missing." if is_empty else f"{place} is not text: {value!r:.60}.")
     return value
 
 
@@ -162,6 +187,9 @@ def _pairs(rows: _Rows, sides: tuple[str, str], columns: Columns) -> Examples:
     question = rows.find(columns.question, _QUESTIONS)
     questions = rows.examples(question) * 2 if question else []
     both: list[Example] = positive + negative
+    if len(letters) > sum(map(bool, letters)) > 0.8 * len(letters):
+        odd = next(index for index, match in enumerate(letters) if not match) % len(positive) + 1
+        raise Error(f"These are A/B questions, but row {odd} does not end in a letter such as (A).")
     if all(letters) and (question or all(match[1] for match in letters if match)):
         both = [_answered(questions[i] if question else m[1], m[2]) for i, m in enumerate(letters) if m]
     elif question:
@@ -173,19 +201,23 @@ def _answered(question: Any, answer: Any) -> Example:
     if isinstance(question, str) and isinstance(answer, str):
         return exchange(question, answer)
     turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-    asked = conversation(question)
-    return turns if turns[: len(asked)] == asked else [*asked, *turns]
+    return turns if any(turn["role"] == "user" for turn in turns) else [*conversation(question), *turns]
 
 
-def _labelled(rows: _Rows, text: str, label: str, positive_label: str | None) -> Examples:
-    labels = ["" if value is None else str(value).strip().casefold() for value in rows.column(label)]
+def _labelled(rows: _Rows, text: str, label: str, columns: Columns) -> Examples:
+    labels = list(map(_label, rows.column(label)))
     for number, value in enumerate(labels, 1):
-        if not value or (positive_label is None and value not in _YES | _NO):
-            raise Error(
-                f"The label of row {number} is {value!r}, not 1 or 0. Name the positive one with --positive-label."
-            )
-    yes = _YES if positive_label is None else {positive_label.casefold()}
+        if not value:
+            raise Error(f"Row {number} has no label.")
+        if columns.positive_label is None and value not in _YES | _NO:
+            raise Error(f"The label of row {number} is {value!r}, not 1 or 0. Choose one with --positive-label.")
+    yes = _YES if columns.positive_label is None else {_label(columns.positive_label)}
     if yes.isdisjoint(labels):
-        raise Error(f"No row is labelled {positive_label or 'positive'}; the labels are {sorted(set(labels))[:20]}.")
-    labelled = list(zip(rows.examples(text), labels, strict=True))
+        wanted = columns.positive_label or "positive"
+        raise Error(f"No row is labelled {wanted}; the labels are {sorted(set(labels))[:20]}.")
+    texts = rows.examples(text)
+    question = rows.find(columns.question, _QUESTIONS)
+    if question not in (None, text):
+        texts = list(map(_answered, rows.examples(str(question)), texts))
+    labelled = list(zip(texts, labels, strict=True))
     return Examples([t for t, v in labelled if v in yes], [t for t, v in labelled if v not in yes], paired=False)

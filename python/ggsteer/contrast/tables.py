@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..errors import Error
 SIZE_LIMIT = 512 * MIB
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
+_ESCAPE = re.compile(r"""\\([nrt'"\\])""")  # as llama-cvector-generator reads them
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def column_key(name: object) -> str:
@@ -29,7 +32,7 @@ def read(path: Path, expected: Sequence[str]) -> Any:
     except UnicodeDecodeError as fault:
         raise Error(f"{path} is not UTF-8 text (byte {fault.start}). Save it as UTF-8.") from fault
     if "\0" in text:
-        raise Error(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return _table(path, text, set(map(column_key, expected)))
@@ -39,7 +42,7 @@ def read(path: Path, expected: Sequence[str]) -> Any:
     if suffix in (".jsonl", ".ndjson"):
         return [_json(path, line, number) for number, line in lines]
     if suffix == ".txt":
-        return [line.replace("\\n", "\n").replace("\\t", "\t") for _, line in lines]  # as llama-cvector-generator does
+        return [_ESCAPE.sub(lambda match: _ESCAPED.get(match[1], match[1]), line) for _, line in lines]
     raise Error(f"A data set is a .json, .jsonl, .csv, .tsv or .txt file, and {path} is none of them.")
 
 
@@ -70,6 +73,8 @@ def _table(path: Path, text: str, expected: set[str]) -> list[dict[str, str]]:
                     raise Error(
                         f"{path}, line {reader.line_num}: more cells than columns. Quote any {separator!r} in a text."
                     )
+                if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise Error(f"{path}, line {reader.line_num}: a quotation mark runs over several rows. Double it.")
                 rows.append({name: cell.strip() for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as fault:
         raise Error(f"{path}, line {reader.line_num}: {fault}.") from fault

@@ -34,7 +34,7 @@ class Setup:
 
 def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Model]) -> dict[str, Any]:
     """The report, as JSON data. Retention and cosine compare each quantization with the first."""
-    comparison = _Comparison(setup)
+    comparison = _Comparison(setup) if len(quantizations) > 1 else None
     results = []
     for name in quantizations:
         before = psutil.Process().memory_info().rss
@@ -49,7 +49,7 @@ def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Mode
                     "weights_mib": model.weights.size / 2**20,
                     "memory_mib": (psutil.Process().memory_info().rss - before) / 2**20,
                     "tokens_per_second": speed,
-                    "cosine": comparison.cosine(model),
+                    "cosine": comparison.cosine(model) if comparison else None,
                     "conditions": _conditions(setup, model, comparison),
                 }
             )
@@ -63,7 +63,7 @@ def random_like(vector: Vector, seed: int = 0) -> Vector:
     return Vector({b: unit(random.standard_normal(len(v))) * np.linalg.norm(v) for b, v in vector.directions.items()})
 
 
-def _conditions(setup: Setup, model: Model, comparison: "_Comparison") -> list[dict[str, Any]]:
+def _conditions(setup: Setup, model: Model, comparison: "_Comparison | None") -> list[dict[str, Any]]:
     bare, sentence = Vector(setup.vector.directions), setup.vector.facts.sentence  # bare: no notes about its range
     conditions: list[tuple[str, float | None, Condition]] = []
     if setup.judge:
@@ -74,7 +74,7 @@ def _conditions(setup: Setup, model: Model, comparison: "_Comparison") -> list[d
     with progress.stage("Measuring", len(conditions)) as advance:
         for name, strength, condition in conditions:
             row: dict[str, Any] = {"name": name, "strength": strength}
-            row["retention"] = comparison.retention(condition, strength) if strength else None
+            row["retention"] = comparison.retention(condition, strength) if comparison and strength else None
             rows.append(row | (_behaviour(setup, setup.judge, condition) if setup.judge else {}))
             advance(1)
     return rows

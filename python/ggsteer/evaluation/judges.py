@@ -14,7 +14,7 @@ from ggsteer_convert import Array
 
 from .. import hub
 from ..errors import Error
-from ..pytorch.loading import choose_device, fastest_dtype, quiet_transformers
+from ..pytorch.loading import choose_device, fastest_dtype, from_pretrained
 from ..steering import unit
 from ..training.text_checks import is_degenerate
 
@@ -162,8 +162,7 @@ def _load(name: str, loader: str) -> tuple[Any, Any]:
     import transformers
 
     folder, device = hub.checkpoint_folder(name), choose_device(None)
-    with quiet_transformers():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model = getattr(transformers, loader).from_pretrained(folder, dtype=fastest_dtype(device))
+    tokenizer = from_pretrained(transformers.AutoTokenizer, folder)
+    model = from_pretrained(getattr(transformers, loader), folder, dtype=fastest_dtype(device))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return model.to(device).eval(), tokenizer

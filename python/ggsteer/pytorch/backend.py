@@ -13,12 +13,13 @@ from ggsteer_convert import Array
 
 from .. import hub
 from ..backend import Backend, Branches, Links, Reads
+from ..errors import Error
 from ..prefix_tree import PrefixTree
 from ..steering import Steer
 from ..tokenizer import Tokenizer, Tokens
 from . import processes
 from .hooks import adding, directions_of, shape_of, watching
-from .loading import load_module, quiet_transformers
+from .loading import from_pretrained, load_module, quiet_transformers
 from .packing import as_padded, as_tree
 
 T = TypeVar("T")
@@ -37,10 +38,10 @@ def load_checkpoint(
     is_loaded = isinstance(source, torch.nn.Module)
     name = source.config.name_or_path if is_loaded else str(source)
     if tokenizer is None:
-        with quiet_transformers():
-            tokenizer = AutoTokenizer.from_pretrained(hub.checkpoint_folder(name), trust_remote_code=False)
+        tokenizer = from_pretrained(AutoTokenizer, hub.checkpoint_folder(name))
+    if not is_loaded and processes.launched() and (device == "auto" or ":" in (device or "")):
+        raise Error(f"Under torchrun each process takes its own GPU, so the device cannot be {device!r}.")
     module = source if is_loaded else load_module(hub.checkpoint_folder(name), device, dtype)
-    processes.join(module.device)
     return TorchModel(module, _Vocabulary(tokenizer), Path(name).resolve().name if Path(name).is_dir() else name)
 
 

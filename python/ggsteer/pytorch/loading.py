@@ -24,6 +24,8 @@ def choose_device(name: str | None) -> torch.device:
         raise Error(f"{name!r} is not a PyTorch device. Try cpu, cuda, cuda:1 or mps.") from fault
     if device.type != "cpu" and (not accelerator or device.type != accelerator.type):
         raise Error(f"PyTorch finds no {device.type} device on this machine.")
+    if device.type != "cpu" and (device.index or 0) >= torch.accelerator.device_count():
+        raise Error(f"There is no {device}: PyTorch finds {torch.accelerator.device_count()} of them.")
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return device
@@ -47,6 +49,7 @@ def free_memory(device: torch.device) -> int:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
+    """Around all work in transformers: no logs or bars, and a plain error when memory runs out."""
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -54,6 +57,8 @@ def quiet_transformers() -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
+    except torch.OutOfMemoryError as fault:
+        raise Error("The device ran out of memory. Try --device auto, --device cpu or --method quick.") from fault
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
@@ -65,18 +70,25 @@ def load_module(folder: Path, device: str | None, dtype: torch.dtype | None = No
     from transformers import AutoModelForCausalLM
 
     chosen = choose_device(None if device == "auto" else device)
+    module, report = from_pretrained(
+        AutoModelForCausalLM,
+        folder,
+        dtype=dtype or fastest_dtype(chosen),
+        device_map="auto" if device == "auto" else chosen,
+        output_loading_info=True,
+        **options,
+    )
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise Error(f"{folder} lacks weights of a language model, such as {min(report['missing_keys'])}.")
+    return module.eval().requires_grad_(False)
+
+
+def from_pretrained(loader: Any, folder: Path, **options: Any) -> Any:
     try:
         with quiet_transformers():
-            module = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=dtype or fastest_dtype(chosen),
-                device_map="auto" if device == "auto" else chosen,
-                trust_remote_code=False,
-                **options,
-            )
+            return loader.from_pretrained(folder, trust_remote_code=False, **options)
     except (ValueError, OSError) as fault:
         raise Error(f"transformers cannot load {folder}: {str(fault).strip().splitlines()[0]}") from fault
-    return module.eval().requires_grad_(False)
 
 
 def load_twin(gguf: Path, checkpoint: str | None, device: str | None, read: Callable[[str], Array | None]) -> Any:

@@ -1,7 +1,11 @@
-"""Sharing work among the processes that torchrun or `accelerate launch` started. Alone, these do nothing."""
+"""Sharing work among the processes that torchrun or `accelerate launch` started. Alone, these do nothing.
+
+Every process must then make the same calls. What they exchange is small, so it always goes through the CPU.
+"""
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,34 +14,36 @@ import torch.distributed as distributed
 T = TypeVar("T")
 
 
-def join(device: torch.device) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-def _is_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
+@cache
+def _group() -> Any:
+    """Our own, because the caller's may be for GPUs only."""
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo")
+    return distributed.new_group(backend="gloo")
 
 
 def own_part(items: Sequence[T]) -> Sequence[T]:
-    if not _is_group():
+    if not launched():
         return items
-    rank, size = distributed.get_rank(), distributed.get_world_size()
+    rank, size = _group().rank(), _group().size()
     return items[len(items) * rank // size : len(items) * (rank + 1) // size]
 
 
 def summed(values: torch.Tensor) -> torch.Tensor:
-    """In place."""
-    if _is_group():
-        distributed.all_reduce(values)
-    return values
+    if not launched():
+        return values
+    total = values.cpu()
+    distributed.all_reduce(total, group=_group())
+    return total.to(values.device)
 
 
 def gathered(own: list[T]) -> list[T]:
-    if not _is_group():
+    if not launched():
         return own
-    parts: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(parts, own)
+    parts: list[Any] = [None] * _group().size()
+    distributed.all_gather_object(parts, own, group=_group())
     return [item for part in parts for item in part]
