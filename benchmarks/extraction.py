@@ -119,10 +119,25 @@ def scaling(model: ggsteer.Model, morality: Examples) -> None:
         tracemalloc.stop()
 
 
+def whole_training(samples: Path) -> None:
+    """Ours includes loading PyTorch's copy of the model, and calibration. repeng's is extraction alone."""
+    with ggsteer.load(DEFAULT) as model:
+        own = seconds(lambda: ggsteer.train(model, "Act as if you're extremely happy."))
+        cuts = moods(model, samples)["cuts"]
+    repeng = Repeng(DEFAULT, cuts)
+    peer = repeng(cuts)
+    print(f"ggsteer.train {own:.0f} s; {repeng} {peer:.0f} s; {own / peer:.2f} of its time")
+
+
 def main() -> None:
     parser = parser_with_samples(__doc__)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--whole-training", action="store_true", help="instead: the default `train` beside repeng on cuts"
+    )
     arguments = parser.parse_args()
+    if arguments.whole_training:
+        return whole_training(arguments.samples)
     with ggsteer.load(DEFAULT) as model:
         for name, pairs in moods(model, arguments.samples).items():
             against_the_limit(model, name, pairs)

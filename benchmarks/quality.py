@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import ggsteer
-from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, seconds
+from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems
 from ggsteer import Vector, cache, training
 from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.evaluation import judges
@@ -43,29 +43,21 @@ class Concept:
         self.judge = entry["judge"]
         self.prompts: Asked = prompt_sets()[entry.get("prompts", "general")]
         self.questions = [question for question, _ in self.prompts]
-        self.seconds: dict[str, float] = {}
 
     def trained(self, method: str) -> Vector:
         """Again whenever the trainers' source changes."""
         key = hashlib.sha256(repr((TRAINERS, self.sentence, method)).encode()).hexdigest()[:16]
         path = cache.path("quality", f"{self.name}-{method}-{key}.gguf")
+        return Vector.load(cache.made(path, lambda: ggsteer.train(self.model, self.sentence, method=method).save(path)))
 
-        def train() -> float:
-            return seconds(
-                lambda: cache.made(path, lambda: ggsteer.train(self.model, self.sentence, method=method).save(path))
-            )
-
-        self.seconds[method] = remembered(path, train)
-        return Vector.load(path)
+    def shown(self, replies: Sequence[str]) -> np.ndarray:
+        key = judges.CLASSIFIER, self.judge, replies
+        return np.array(remembered(key, lambda: judges.concept_judge(self.judge)(replies).tolist()))
 
     def successes(self, replies: Sequence[str], prompts: Asked | None = None) -> np.ndarray:
         """The slower judges see only the replies that show the concept."""
         prompts = prompts or self.prompts
-        result = np.array(
-            remembered(
-                (judges.CLASSIFIER, self.judge, replies), lambda: judges.concept_judge(self.judge)(replies).tolist()
-            )
-        )
+        result = self.shown(replies)
         if len(shown := np.flatnonzero(result)):
             result[shown] = [
                 v.success for v in judged(self.judge, [prompts[i] for i in shown], [replies[i] for i in shown])
@@ -151,10 +143,7 @@ def robustness(concept: Concept) -> dict[str, np.ndarray]:
             for start in (0, 300)
         ]
 
-    early, late = (
-        judges.concept_judge(concept.judge)(t) & judges.fluent(t)
-        for t in remembered(("long", vector.digest), write_at_length)
-    )
+    early, late = (concept.shown(t) & judges.fluent(t) for t in remembered(("long", vector.digest), write_at_length))
     return {
         "default setting": concept.successes(replies),
         "other system prompts": concept.successes(
@@ -172,7 +161,7 @@ def together(first: Concept, second: Concept) -> dict[str, np.ndarray]:
     results = {}
     for strength in (0.7, 1.0):
         replies = Condition(first.model, both * strength).replies(first.questions, TOKENS)
-        shown = [judges.concept_judge(concept.judge)(replies) for concept in (first, second)]
+        shown = [concept.shown(replies) for concept in (first, second)]
         results[f"both traits and fluent, each at {strength:g}"] = shown[0] & shown[1] & judges.fluent(replies)
     return results
 
@@ -206,13 +195,10 @@ def main() -> None:
     for method in ("distill", "quick"):
         for name, concept in concepts.items():
             rows[name][method] = concept.under(concept.trained(method))
-            print(f"{name}: {method} {rows[name][method].mean():.0%} after {concept.seconds[method]:.0f} s", flush=True)
+            print(f"{name}: {method} {rows[name][method].mean():.0%}", flush=True)
     for name, concept in concepts.items():
         rows[name]["random"] = concept.under(random_like(concept.trained("distill")))
     print_table(rows)
-    for method in ("distill", "quick"):
-        median = np.median([concept.seconds[method] for concept in concepts.values()])
-        print(f"{method}, calibration included: a median of {median:.0f} s")
     if not arguments.tuning:
         print_table({name: robustness(concept) for name, concept in concepts.items()})
         print_table({" + ".join(pair): together(*map(concepts.get, pair)) for pair in TOGETHER})

@@ -63,6 +63,12 @@ def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
     assert distance(distill.fit(backend, lessons, LAYERS, np.ones(5), 0), whole) < 1e-2
 
 
+def test_the_teacher_shows_a_mood_rather_than_announcing_it(small):
+    recipe = recipes.Recipe("(Yawn.) You are *bored*, and say so in brackets.")
+    for lesson in teacher.teach(small, teacher.exercises(recipe, None, QUESTIONS, 0)):
+        assert not set("(*[") & set(small.tokenizer.decode(lesson.choices[0][lesson.odds[0] > 0].tolist()))
+
+
 def test_the_residual_shift_reaches_its_goal(model, module):
     texts = [random_tokens(0, 4) + random_tokens(seed, 6) for seed in (1, 2, 3)]
     goal = np.random.default_rng(0).standard_normal((5, tiny.WIDTH))

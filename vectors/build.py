@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 EVERY_RECIPE = sorted(path.stem for path in HERE.glob("*.toml"))
 BUNDLED = {
     "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0": (EVERY_RECIPE, 1.0),
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": (["french", "pirate", "sad"], 0.4),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": (["french", "pirate", "sad"], 0.3),
 }
 
 

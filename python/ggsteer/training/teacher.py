@@ -32,6 +32,7 @@ _REPLY_TOKENS = 44
 _OPENING_TOKENS = range(5, 17)
 _EARLIEST_END = 24
 _SENTENCE_END = re.compile(r"[.!?\n。！？]")
+_ASIDE = re.compile(r'[(\[*"“]')  # a reply would announce the behaviour, "(sadly)", rather than show it
 _OPENING_GUIDANCE = 2.5
 _OPENING_FADE = 0.9  # for each token
 _QUESTION_GUIDANCE = 0.8
@@ -80,7 +81,7 @@ class Exercise:
     def messages(self, with_sentence: bool, with_question: bool = True) -> list[dict[str, str]]:
         last, system = self.question if with_question else "Hello.", self.system
         if with_sentence:
-            last, system = f"{last}\n\n({self.sentence})", f"{system or ''} {self.sentence}".strip()
+            last, system = f"{last}\n\nAs you answer: {self.sentence}", f"{system or ''} {self.sentence}".strip()
         texts = [text for turn in self.earlier for text in turn] + [last]
         return conversation(
             [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)], system
@@ -180,6 +181,8 @@ class _Writer:
         teacher[self._repeats()] = -np.inf
         choices = np.argpartition(teacher, -_CHOICES)[-_CHOICES:]
         liking = teacher[choices].astype(np.float64)
+        if opening:
+            liking[[bool(_ASIDE.search(self._tokenizer.decode([token]))) for token in choices.tolist()]] = -1e9
         if len(self.reply) < _EARLIEST_END:
             liking[[self._tokenizer.ends_reply(token) for token in choices.tolist()]] = -1e9
         liking -= liking.max()
