@@ -65,7 +65,7 @@ def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
 
 def test_the_teacher_shows_a_mood_rather_than_announcing_it(small):
     recipe = recipes.Recipe("(Yawn.) You are *bored*, and say so in brackets.")
-    for lesson in teacher.teach(small, teacher.exercises(recipe, None, QUESTIONS, 0)):
+    for lesson in teacher.teach(small, teacher.exercises(recipe, QUESTIONS, 0)):
         assert not set("(*[") & set(small.tokenizer.decode(lesson.choices[0][lesson.odds[0] > 0].tolist()))
 
 

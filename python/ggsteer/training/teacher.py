@@ -6,6 +6,7 @@ prompt, or obeys it and forgets the question. So a second run of the model guide
 - in a reply's first sentence, away from a run that lacks the sentence, which brings the behaviour out;
 - then, in half of the replies, away from a run that lacks the question, which keeps the character on the topic;
 - and in the other half, towards a plain answer begun afresh, as far as the teacher finds its tokens plausible.
+  Not if the first sentence has left the questions' language, which a plain answer would lead back to.
 """
 
 import re
@@ -26,6 +27,7 @@ from ..odds import log_softmax
 from ..tokenizer import Tokens, conversation
 from ..vector import Vector
 from .recipes import Recipe
+from .text_checks import words
 
 GROUP = 4  # neighbouring questions share a system prompt and earlier turns, which are then evaluated once
 _REPLY_TOKENS = 44
@@ -42,11 +44,17 @@ _PLAUSIBLE = 0.003  # guidance only reorders tokens that the teacher finds this 
 _REPEAT_PENALTY = 0.7  # nats for each earlier use of a token
 _STUDENTS_SHARE = 0.75  # of the tokens, where a student writes
 _CHOICES = 32
+_LEAST_EVERYDAY = 0.2  # the share of everyday words, below which a text is in another language
 
 
 @cache
 def material() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("questions.toml").read_text("utf-8"))
+
+
+@cache
+def _everyday_words() -> set[str]:
+    return {word for word in words(str(material())) if len(word) > 1 or word == "i"}
 
 
 @dataclass(frozen=True)
@@ -147,13 +155,14 @@ class _Writer:
         self._told, self._plain = (model.tokenizer.encode_chat(exercise.messages(told)) for told in (True, False))
         self._choices: list[Array] = []
         self._odds: list[Array] = []
+        self._follows_plain_answer = False
         self.sign = exercise.sign
         self.reply: list[int] = []
 
     def runs(self, opening: bool) -> list[Tokens]:
         """What the teacher, its guide and the student have read."""
         guide = self._plain
-        if not opening and not self._exercise.follows_plain_answer:
+        if not opening and not self._follows_plain_answer:
             guide = self._tokenizer.encode_chat(self._exercise.messages(True, with_question=False)) + self.reply
         return [self._told + self.reply, guide, self._plain + self.reply]
 
@@ -175,7 +184,12 @@ class _Writer:
         if not opening:
             return len(self.reply) < _REPLY_TOKENS and not ends_reply(token)
         complete = len(self.reply) in _OPENING_TOKENS and _SENTENCE_END.search(self._tokenizer.decode([token]))
-        return not complete and len(self.reply) < _OPENING_TOKENS[-1]
+        if not complete and len(self.reply) < _OPENING_TOKENS[-1]:
+            return True
+        everyday = [word in _everyday_words() for word in words(self._tokenizer.decode(self.reply))]
+        is_familiar = sum(everyday) > _LEAST_EVERYDAY * len(everyday)
+        self._follows_plain_answer = self._exercise.follows_plain_answer and is_familiar
+        return False
 
     def _next_odds(self, opening: bool, teacher: Array, guide: Array) -> tuple[Array, Array]:
         teacher[self._repeats()] = -np.inf
@@ -189,7 +203,7 @@ class _Writer:
         if opening:
             guidance = _OPENING_GUIDANCE * _OPENING_FADE ** len(self.reply)
         else:
-            guidance = _ANSWER_GUIDANCE if self._exercise.follows_plain_answer else _QUESTION_GUIDANCE
+            guidance = _ANSWER_GUIDANCE if self._follows_plain_answer else _QUESTION_GUIDANCE
         guided = liking + guidance * (liking - np.maximum(guide[choices] - guide.max(), -_SURPRISE_CAP))
         guided -= _REPEAT_PENALTY * (choices[:, None] == self.reply).sum(1)
         guided[liking < np.log(_PLAUSIBLE)] = -np.inf
