@@ -49,8 +49,8 @@ $(LLAMA_CPP_STAMP):
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir $(LLAMA_CPP)
 	touch $@
 
-.venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf)
-	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,dev]"
+.venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf vectors/probes/*.tsv vectors/probes/*/*.gguf)
+	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,serve,dev]"
 	touch $@
 
 build/peers/bin/llama-completion: | setup

@@ -4,7 +4,6 @@ import subprocess
 import tempfile
 import tracemalloc
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import llama_cpp
@@ -68,9 +67,9 @@ class Repeng:
     def __init__(self, checkpoint: str, trial: Examples) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
         backends = [ggsteer.load_checkpoint(checkpoint, dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
-        settings = [(backends[0], 16), *product(backends[:1], (16, 32, 64)), (backends[1], 32)]  # the first warms up
-        few = Examples(trial.positive[:32], trial.negative[:32])
-        self.backend, self._batch = min(settings, key=lambda setting: self._time(few, *setting))
+        few, more = (Examples(trial.positive[:count], trial.negative[:count]) for count in (4, 32))
+        self.backend = min(backends * 2, key=lambda backend: self._time(few, backend, 8))  # twice, to warm up
+        self._batch = min((16, 32, 64), key=lambda batch: self._time(more, self.backend, batch))
 
     def __call__(self, pairs: Examples) -> float:
         return self._time(pairs, self.backend, self._batch)

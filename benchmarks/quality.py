@@ -16,10 +16,11 @@ import numpy as np
 import ggsteer
 from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems
 from ggsteer import Vector, cache, training
+from ggsteer.cache import remembered
 from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.evaluation import judges
 from ggsteer.evaluation.bench import random_like
-from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets, remembered
+from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets
 from ggsteer.evaluation.statistics import share
 from ggsteer.training.calibration import at_starting_damage
 from ggsteer.training.teacher import material

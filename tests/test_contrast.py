@@ -5,8 +5,8 @@ import torch
 
 import ggsteer
 from conftest import SMALL
-from ggsteer import Error, SteeringWarning
-from ggsteer.contrast import extraction, methods, scores, stimuli
+from ggsteer import Error, SteeringWarning, backend
+from ggsteer.contrast import methods, scores, stimuli
 from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.contrast.extraction import extract
 from ggsteer.steering import unit
@@ -91,7 +91,7 @@ def test_copies_of_a_text_are_held_out_together(model):
 
 def test_layers_in_turns_give_the_same_vector(model, monkeypatch):
     whole = extract(model, MOODS, "pca")
-    monkeypatch.setattr(extraction, "_MOST_BYTES", 1)
+    monkeypatch.setattr(backend, "_MOST_BYTES", 1)
     assert extract(model, MOODS, "pca").vector.digest == whole.vector.digest
 
 

@@ -16,7 +16,7 @@ from conftest import SMALL, free_port
 from ggsteer import Error, SteeringWarning, Vector, errors
 from ggsteer.odds import divergence, log_softmax
 from ggsteer.pytorch import loading
-from ggsteer.training import distill, quick, recipes, specs, teacher, text_checks
+from ggsteer.training import distill, quick, recipes, teacher, text_checks
 from ggsteer.training.teacher import Lesson
 from ggsteer.training.trials import Trials
 from reference import adding, hooked
@@ -240,7 +240,7 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch):
     assert len(listed) == len(recipes.library()) >= 17
     with ggsteer.load() as model:
         for entry in listed:
-            facts = specs.find_vector(entry["name"], model).facts
+            facts = ggsteer.rule(entry["name"], model).vector.facts
             assert (facts.sentence, facts.against) == (entry["sentence"], entry["against"])
         assert pirate_talk(model, ggsteer.rule("pirate", model)) >= 3
 

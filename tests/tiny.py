@@ -104,7 +104,7 @@ def write_gguf(path, kind, **writer_options):
     writer.add_add_bos_token(True)
     writer.add_chat_template(TEMPLATE)
     settings = {
-        "gemma3": {"attention.sliding_window": 8},
+        "gemma3": {"attention.sliding_window": 8, "final_logit_softcapping": 3.0},
         "experts": {"expert_count": 4, "expert_used_count": 4},  # all of them, so rounding cannot change the routing
         "lfm2": {"shortconv.l_cache": 3},
         "granite": {"residual_scale": 0.25, "logit_scale": 2.0},

@@ -1,10 +1,11 @@
-"""Trains the bundled vectors from their recipes: `make library`, or `python vectors/build.py NAME...` for some."""
+"""Trains the bundled vectors and probes: `make library`, or `python vectors/build.py NAME...` for some."""
 
 import logging
 import sys
 from pathlib import Path
 
 import ggsteer
+from ggsteer.reading import probe_library
 from ggsteer.training.recipes import Recipe
 
 HERE = Path(__file__).parent
@@ -27,6 +28,14 @@ def main(only: list[str]) -> None:
                 with ggsteer.load(source) as model:
                     vector = ggsteer.train(model, Recipe.load(HERE / f"{name}.toml"), method="distill", effort=effort)
                 vector.save(folder / f"{name}.gguf")
+    if not only or "probes" in only:
+        with ggsteer.load() as model:
+            folder = HERE / "probes" / model.shape.name.partition("/")[2]
+            folder.mkdir(exist_ok=True)
+            for name in probe_library.names():
+                probe = probe_library.train(model, name)
+                probe.save(folder / f"{name}.gguf")
+                print(name, probe, flush=True)
 
 
 if __name__ == "__main__":

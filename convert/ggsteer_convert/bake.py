@@ -7,19 +7,18 @@ import gguf
 import numpy as np
 
 from . import Array, Error
-from .files import check_spares_models
+from .files import BAKED, check_spares_models
 from .gguf_file import reading, write_streaming
 
 # llama.cpp reads ffn_down.bias in these, and only the residual addition (in Granite, a scale first) comes after it.
 _FOLDABLE = ("llama", "mistral3", "granite", "gpt2", "gptneox", "phi2", "starcoder2")
-_MARK = "ggsteer.baked"
 
 
 def bake(shards: Sequence[Path], output: Path, directions: Mapping[int, Array]) -> None:
     """Every other tensor is copied byte for byte, one at a time. A split model becomes one file."""
     if output.exists() and any(output.samefile(shard) for shard in shards):
         raise Error(f"{output} is the original model. Bake into another file.")
-    check_spares_models(output, _MARK.encode())
+    check_spares_models(output, baking=True)
     readers = []
     for shard in shards:
         with reading(shard, "a model") as reader:
@@ -46,10 +45,10 @@ def bake(shards: Sequence[Path], output: Path, directions: Mapping[int, Array]) 
         )
 
     writer = gguf.GGUFWriter(None, architecture)
-    writer.add_bool(_MARK, True)
+    writer.add_bool(BAKED, True)
     writer.data_alignment = int(readers[0].alignment)
     for key, field in fields.items():
-        if not key.startswith(("GGUF.", "split.")) and key not in ("general.architecture", _MARK):
+        if not key.startswith(("GGUF.", "split.")) and key not in ("general.architecture", BAKED):
             # Bytes, because a vocabulary's tokens need not be valid UTF-8.
             is_texts = field.types == [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING]
             value = [field.parts[index].tobytes() for index in field.data] if is_texts else field.contents()

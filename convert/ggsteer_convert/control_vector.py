@@ -26,6 +26,8 @@ def read(path: Path) -> VectorFile:
 
 
 def from_document(document: Document, path: Path) -> VectorFile:
+    if document.architecture in ("probe", "lens"):
+        raise Error(f"{path} is a {document.architecture}, not a control vector.")
     facts = document.own_fields
     directions = {}
     for name, values in document.tensors.items():

@@ -9,6 +9,8 @@ from pathlib import Path
 from . import Error
 
 MIB = 2**20
+BAKED = "ggsteer.baked"
+_KINDS = ("controlvector", "steeringvector", "probe", "lens", "adapter", BAKED)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -65,11 +67,18 @@ def check_writable(path: Path) -> None:
         raise Error(f"Cannot write {path}: the folder {path.parent} is read-only.")
 
 
-def check_spares_models(path: Path, replaceable: bytes = b"vector") -> None:
-    """A slip of the hand must not cost a model. A GGUF may be replaced only if its header opens with `replaceable`."""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(128)
-        is_checkpoint = path.suffix == ".safetensors" and path.stat().st_size > 64 * MIB
-        if is_checkpoint or (start.startswith(b"GGUF") and replaceable not in start):
-            raise Error(f"{path} is a model, and would be lost. Write to another file, or delete it first.")
+def gguf_kind(path: Path) -> str | None:
+    """One of `_KINDS`, or "model"; None if it is no GGUF file. They name themselves in their first two keys."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(160)
+    named = (kind for kind in _KINDS if len(kind).to_bytes(8, "little") + kind.encode() in start)
+    return next(named, "model") if start.startswith(b"GGUF") else None
+
+
+def check_spares_models(path: Path, baking: bool = False) -> None:
+    """A slip of the hand must not cost a model. Only `baking` may replace one, and only one that was baked."""
+    is_checkpoint = path.suffix == ".safetensors" and path.is_file() and path.stat().st_size > 64 * MIB
+    if is_checkpoint or gguf_kind(path) in ("model", "model" if baking else BAKED):
+        raise Error(f"{path} is a model, and would be lost. Write to another file, or delete it first.")

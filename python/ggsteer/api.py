@@ -8,6 +8,7 @@ from typing import Any
 
 from .errors import Error
 from .runtime import sources
+from .runtime.adapters import Lora
 from .runtime.existing import steering_llama
 from .runtime.model import Model
 from .runtime.tensors import shard_names
@@ -22,14 +23,16 @@ def load(
     gpu_layers: int = -1,
     rpc: Sequence[str] = (),
     parallel: int | None = None,
+    lora: Lora = (),
 ) -> Model:
     """A GGUF file, a checkpoint's folder or "user/repo", each with an optional ":QUANT"; or the default model.
 
     `context` is the tokens that all sequences share (0: as many as the model was trained on). `gpu_layers` is all by
     default, where the build has a GPU. `rpc` lists workers as "HOST:PORT". `parallel` bounds one batch's sequences.
+    `lora` lists LoRA adapters' files, each alone or paired with its scale.
     """
     found = sources.find(source)
-    return Model(
+    model = Model(
         found.path,
         context=context,
         threads=threads,
@@ -38,12 +41,16 @@ def load(
         parallel=parallel,
         checkpoint=found.checkpoint,
     )
+    model.adapt(lora)
+    return model
 
 
 def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
     """Writes a copy of the model that is steered for good, and needs no support for vectors."""
     from ggsteer_convert import bake as baking
 
+    if model.weights.adapters.chosen:
+        raise Error("A LoRA adapter cannot be baked in. Merge it first, with llama.cpp's llama-export-lora.")
     vector = model.shape.plain_vector(steer, "A baked model")
     if vector is None:
         raise Error("There is nothing to bake. Give a vector.")

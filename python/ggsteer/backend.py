@@ -20,6 +20,11 @@ from .tokenizer import Tokenizer, Tokens
 
 T = TypeVar("T")
 R = TypeVar("R")
+_MOST_BYTES = 2**31  # of activations at once
+
+
+def _numbered(text: int) -> str:
+    return f"text {text + 1}"
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,16 @@ class Reads:
         text = np.repeat(np.arange(len(lengths)), lengths)
         position = np.arange(len(text)) + (stops - np.cumsum(lengths))[text]
         return cls(text, position, target[text], (weight / lengths)[text])
+
+    @classmethod
+    def of_replies(cls, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> "Reads":
+        """Of texts that are a prompt and its reply: each token from the prompt's last on, in a row of its own."""
+        starts = np.array([len(prompt) - 1 for prompt in prompts])
+        return cls.spans(starts, starts + 1 + [len(reply) for reply in replies], 0).apart()
+
+    def apart(self) -> "Reads":
+        """The same tokens, each whole in a row of its own."""
+        return Reads.of(self.text, self.position, np.arange(len(self.text)))
 
     def __add__(self, other: "Reads") -> "Reads":
         return Reads(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -138,7 +153,7 @@ class Backend(ABC):
         texts: Sequence[Tokens],
         reads: Reads,
         layers: Iterable[int] | None = None,
-        name: Callable[[int], str] = lambda text: f"text {text + 1}",
+        name: Callable[[int], str] = _numbered,
     ) -> Array:
         """Weighted sums of activations, float32 [targets, layers, width]. `name` words a text's index for errors."""
         wanted = self.shape.layers(layers)
@@ -154,6 +169,14 @@ class Backend(ABC):
             text, layer = self._first_fault(texts, reads, distinct)
             raise Error(f"The model gave a NaN or an infinity at layer {layer} for {name(text)}.")
         return sums if distinct == wanted else sums[:, np.searchsorted(distinct, wanted)]
+
+    def capture_by_layer(
+        self, texts: Sequence[Tokens], reads: Reads, layers: Sequence[int], name: Callable[[int], str] = _numbered
+    ) -> Iterator[Array]:
+        """Each layer's [targets, width]. Where all of them would not fit in memory, the model runs several times."""
+        at_once = max(1, _MOST_BYTES // (4 * int(reads.target.max() + 1) * self.shape.width))
+        for start in range(0, len(layers), at_once):
+            yield from self.capture(texts, reads, layers[start : start + at_once], name).swapaxes(0, 1)
 
     def _sums(self, texts: Sequence[Tokens], reads: Reads, layers: list[int], targets: int) -> Array:
         sums = np.zeros((targets, len(layers), self.shape.width), np.float32)

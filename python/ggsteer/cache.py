@@ -1,16 +1,42 @@
 """The folder for what ggsteer makes once: converted models, trained recipes, benchmark results."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+from ggsteer_convert.files import replacing
 
 from .errors import Error
 
 
 def path(*parts: str) -> Path:
     return Path(os.environ.get("GGSTEER_CACHE") or platformdirs.user_cache_dir("ggsteer"), *parts)
+
+
+def digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+
+
+def stamp(files: list[Path]) -> str:
+    """Changes when one of the files does."""
+    return digest([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])[:12]
+
+
+def remembered(key: object, measure: Callable[[], Any]) -> Any:
+    """JSON data, measured once for each key."""
+    file = path("bench", f"{digest(key)}.json")
+
+    def make() -> None:
+        result = json.dumps(measure())
+        with replacing(file) as partial:
+            partial.write_text(result)
+
+    return json.loads(made(file, make).read_bytes())
 
 
 def made(file: Path, make: Callable[[], object]) -> Path:

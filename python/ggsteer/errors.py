@@ -3,14 +3,17 @@
 import importlib.util
 import math
 import warnings
+from contextvars import ContextVar
 from numbers import Real
 
 from ggsteer_convert import Error
 
-__all__ = ["Error", "SteeringWarning", "finite", "is_installed", "require_extra", "warn"]
+__all__ = ["Error", "SteeringWarning", "collected_warnings", "finite", "is_installed", "require_extra", "warn"]
 
 _EXTRAS = {
-    "train": ["torch", "transformers", "accelerate"],
+    "train": ["torch", "transformers", "accelerate", "peft"],
+    "plot": ["matplotlib"],
+    "serve": ["fastapi", "uvicorn"],
     "bench": ["torch", "transformers", "matplotlib", "py3langid"],
 }
 
@@ -19,7 +22,13 @@ class SteeringWarning(UserWarning):
     """The request is obeyed, but it is probably not what was meant."""
 
 
+# Where set, this thread's warnings are also kept here, for someone who cannot see stderr.
+collected_warnings: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
+
+
 def warn(message: str) -> None:
+    if (collected := collected_warnings.get()) is not None:
+        collected.append(message)
     warnings.warn(message, SteeringWarning, stacklevel=2)
 
 

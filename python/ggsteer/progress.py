@@ -3,13 +3,27 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 note = logging.getLogger("ggsteer").info
+# Is told each stage's name and the share of it that is done, in place of a bar.
+listener: ContextVar[Callable[[str, float], None] | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
 def stage(name: str, total: int) -> Iterator[Callable[[int], object]]:
     """Yields the function that reports more work done."""
+    if listen := listener.get():
+        done = 0
+
+        def advance(more: int) -> None:
+            nonlocal done
+            done += more
+            listen(name, min(1.0, done / max(total, 1)))
+
+        advance(0)
+        yield advance
+        return
     from tqdm import tqdm
 
     layout = "{desc}: {percentage:3.0f}% {bar} {elapsed}, {remaining} left"

@@ -1,6 +1,6 @@
 """The options of a reply, for the API and the command line alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -21,6 +21,8 @@ class Sampling(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str]
     ignore_end: bool  # never choose the token that ends the reply
+    logprobs: int | None  # each token carries its log-probability, and those of this many likeliest tokens
+    json_schema: Mapping[str, Any] | None  # the reply is JSON that fits it
 
 
 DEFAULTS = Sampling(
@@ -35,6 +37,8 @@ DEFAULTS = Sampling(
     seed=None,
     stop=(),
     ignore_end=False,
+    logprobs=None,
+    json_schema=None,
 )
 _RANGES = {
     "max_tokens": (0, 2**31 - 1),
@@ -45,6 +49,7 @@ _RANGES = {
     "repeat_penalty": (0.01, 100.0),
     "frequency_penalty": (-100, 100.0),
     "presence_penalty": (-100, 100.0),
+    "logprobs": (0, 20),
     "seed": (-(2**63), 2**64),
 }
 
@@ -54,7 +59,7 @@ def with_defaults(options: Sampling) -> Sampling:
     for name, value in given.items():
         if name not in DEFAULTS:
             raise Error(f"There is no option {name!r}; there are {', '.join(DEFAULTS)}.")
-        if name in _RANGES and not (value is None and name in ("max_tokens", "seed")):
+        if name in _RANGES and not (value is None and name in ("max_tokens", "seed", "logprobs")):
             low, high = _RANGES[name]
             if isinstance(high, int) and not isinstance(value, Integral):
                 raise Error(f"{name} must be a whole number, not {value!r}.")

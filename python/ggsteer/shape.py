@@ -12,7 +12,7 @@ import numpy as np
 from ggsteer_convert import Array
 
 from .errors import Error, warn
-from .steering import Rule, Steer, flatten
+from .steering import Reading, Rule, Steer, flatten
 from .vector import Facts, Vector
 
 
@@ -74,10 +74,13 @@ class Shape:
         if facts.model_id and self.identity not in (None, facts.model_id):
             self._warn_once(facts.model_id, f"The {kind} was made for another model ({facts.model}) of the same shape.")
 
+    def check_reading(self, reading: Reading, kind: str = "reading") -> None:
+        self.check(Vector({reading.layer: reading.direction}, reading.facts), kind)
+
     def check_rule(self, rule: Rule) -> None:
         self.check(rule.vector)
         if rule.gate:
-            self.check(Vector({rule.gate.reading.layer: rule.gate.reading.direction}), "gate's reading")
+            self.check_reading(rule.gate.reading, "gate's reading")
         facts = rule.vector.facts
         usable = facts.usable_range
         if usable and rule.operator == "add" and not usable[0] - 1e-6 <= rule.strength <= usable[1] + 1e-6:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ggsteer_convert import Array
 
 from .errors import Error, finite
-from .vector import Vector, spell_layers
+from .vector import Facts, Vector, spell_layers
 
 Operator: TypeAlias = Literal["add", "remove", "clamp", "cap", "floor", "piecewise"]
 
@@ -54,6 +54,7 @@ class Reading:
     layer: int
     direction: Array
     bias: float = 0.0
+    facts: Facts = field(default=Facts(), kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "direction", Vector({self.layer: self.direction}).directions[self.layer])
@@ -66,6 +67,25 @@ class Reading:
         if layer not in vector.directions:
             raise Error(f"The vector has no layer {layer}, only {spell_layers(vector.layers)}.")
         return cls(layer, unit(vector.directions[layer]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Monitor(Reading):
+    """A reading that raises an alarm once its mean over the last `window` tokens passes `threshold`."""
+
+    threshold: float = 0.0
+    window: int = 8
+    stop: bool = False  # the alarm also ends the reply
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        finite(self.threshold, "A monitor's threshold")
+        _count(self.window)
+
+    def level(self, readings: Sequence[float], ended: bool) -> float:
+        """After the last of a reply's readings. A reply shorter than the window is judged when it ends."""
+        recent = readings[-self.window :]
+        return sum(recent) / len(recent) if len(recent) == self.window or (ended and recent) else -math.inf
 
 
 @dataclass(frozen=True)
@@ -149,22 +169,43 @@ class Contrast:
         return [side.replace("{prompt}", prompt) if "{prompt}" in side else f"{prompt} {side}" for side in sides]
 
 
-Steer: TypeAlias = Vector | Rule | Contrast | Iterable["Steer"] | None
+@dataclass(frozen=True, eq=False)
+class Shift:
+    """Steering after the final norm. From there on the model is linear, so it is a fixed change to each logit."""
+
+    logits: Array
+    strength: float = 1.0
+    cap: float | None = None  # the model's soft cap on its logits, before which the change is made
+
+    def __post_init__(self) -> None:
+        finite(self.strength, "A strength")
+
+    def apply(self, logits: Array, factor: float) -> None:
+        change = self.strength * factor * self.logits
+        if self.cap:
+            uncapped = np.arctanh(np.clip(logits / self.cap, -1 + 1e-6, 1 - 1e-6))
+            logits[:] = self.cap * np.tanh(uncapped + change / self.cap)
+        else:
+            logits += change
 
 
-def flatten(steer: Steer) -> list[Rule | Contrast]:
+Part: TypeAlias = Rule | Contrast | Shift
+Steer: TypeAlias = Vector | Part | Iterable["Steer"] | None
+
+
+def flatten(steer: Steer) -> list[Part]:
     if steer is None:
         return []
     if isinstance(steer, Vector):
         return [Rule(steer, operator="remove" if steer.facts.operator == "remove" else "add")]
-    if isinstance(steer, Rule | Contrast):
+    if isinstance(steer, Part):
         return [steer]
     if isinstance(steer, str | bytes) or not isinstance(steer, Iterable):
         raise Error(f"Steer with a Vector, a Rule or a list of them, not {steer!r}. `ggsteer.rule` looks up names.")
     return [rule for part in steer for rule in flatten(part)]
 
 
-def scaled(steer: Steer, factor: float) -> list[Rule | Contrast]:
+def scaled(steer: Steer, factor: float) -> list[Part]:
     return [replace(rule, strength=rule.strength * finite(factor, "A strength")) for rule in flatten(steer)]
 
 

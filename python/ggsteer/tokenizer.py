@@ -81,6 +81,10 @@ class Tokenizer(ABC):
     def encode_chat(self, prompt: Prompt, system: str | None = None) -> list[int]:
         return self.encode(self.render(prompt, system))
 
+    def spoken(self, reply: Tokens) -> str:
+        """A reply's text, without its control tokens."""
+        return self.decode(token for token in reply if not self.is_control(token))
+
     def markers(self, text: str) -> list[str]:
         """The control tokens that are spelled out in `text`."""
         return [self.decode([token]) for token in sorted(set(self.encode_part(text))) if self.is_control(token)]

@@ -13,7 +13,26 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..errors import Error, SteeringWarning
-from . import bake, bench, calibrate, chat, convert, info, library, run, sweep, train, worker
+from . import (
+    bake,
+    bench,
+    calibrate,
+    chat,
+    convert,
+    info,
+    lens,
+    library,
+    lorra,
+    probe,
+    run,
+    sae,
+    serve,
+    sweep,
+    train,
+    words,
+    worker,
+)
+from .commands import add_command
 from .output import say
 
 _COMMANDS = {
@@ -21,10 +40,16 @@ _COMMANDS = {
     "run": run,
     "chat": chat,
     "sweep": sweep,
+    "serve": serve,
     "calibrate": calibrate,
     "convert": convert,
     "bake": bake,
     "bench": bench,
+    "probe": probe,
+    "lorra": lorra,
+    "lens": lens,
+    "sae": sae,
+    "words": words,
     "list": library,
     "info": info,
     "worker": worker,
@@ -43,20 +68,10 @@ class _Notes(logging.Handler):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="ggsteer", description="Steer quantized language models with control vectors.")
+    top = _Parser(prog="ggsteer", description="Steer and read quantized language models.")
     commands = top.add_subparsers(metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        summary, _, examples = (module.__doc__ or "").partition("\n\n")
-        command = commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=examples and f"examples:\n{examples}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        module.add_options(command)
-        command.set_defaults(run=module.run)
+        module.add_options(add_command(commands, name, module))
     top.set_defaults(run=lambda arguments: top.print_help())
     return top
 

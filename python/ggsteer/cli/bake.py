@@ -8,8 +8,8 @@ from argparse import ArgumentParser, Namespace
 
 from ggsteer_convert.files import replacing
 
+from .. import specs
 from ..progress import note
-from ..training import specs
 from . import options
 
 
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
     output = arguments.output
     options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), is_model=True)
     with options.load_model(arguments) as model:
-        bake(model, [specs.rule(spec, model) for spec in arguments.steer], output)
+        bake(model, options.rules(arguments, model), output)
     modelfile = output.with_name(f"{output.stem}.Modelfile")
     if not modelfile.exists():  # one that is there may have been edited, and points at the same name
         with replacing(modelfile) as partial:

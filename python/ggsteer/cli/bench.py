@@ -11,9 +11,10 @@ from ggsteer_convert.files import replacing
 
 from ..contrast.datasets import load_columns
 from ..errors import Error, finite, require_extra
+from ..lookup import Lookup
 from ..progress import note
-from ..training import specs
 from ..training.recipes import Recipe, library
+from ..vector import Vector
 from . import options
 from .output import show, show_json, show_table
 
@@ -21,7 +22,9 @@ _ALL = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("vector", help="a vector's file, a recipe's file, or a name from the library")
+    parser.add_argument(
+        "vector", nargs="?", help="a vector's file, a recipe's file, or a name from the library; none with --lora alone"
+    )
     parser.add_argument(
         "--judge",
         metavar="KIND:WHAT",
@@ -55,8 +58,10 @@ def run(arguments: Namespace) -> None:
 
     if arguments.output:
         options.check_output(arguments.output, arguments.vector, arguments.model, arguments.prompts)
-    is_recipe = arguments.vector.lower().endswith(".toml") or arguments.vector.casefold() in library()
-    recipe = Recipe.load(arguments.vector) if is_recipe else None
+    if not arguments.vector and not arguments.lora:
+        raise Error("Give a vector to measure, or an adapter with --lora.")
+    source = arguments.vector or ""
+    recipe = Recipe.load(source) if source.lower().endswith(".toml") or source.casefold() in library() else None
     judge = None if arguments.retention_only else arguments.judge or (recipe.judge if recipe else None)
     if judge:
         judges.concept_judge(judge)
@@ -70,7 +75,8 @@ def run(arguments: Namespace) -> None:
     strengths = [finite(strength, "A strength") for strength in arguments.strengths]
 
     with options.load_model(arguments) as model:
-        vector = specs.find_vector(arguments.vector, model)
+        lora = model.weights.adapters.chosen
+        vector = Lookup(model).vector(source) if source else Vector({1: [0.0] * model.shape.width})
         if vector.facts.operator:
             raise Error("This vector is meant to be projected out, and bench measures only adding.")
         own = model.weights.quantization
@@ -83,7 +89,7 @@ def run(arguments: Namespace) -> None:
         each: model.weights.path if each == own else sources.find(f"{name}:{each}").path
         for each in map(str.strip, names)
     }
-    setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict)
+    setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora)
     results = bench.bench(setup, list(paths), lambda each: options.load_model(arguments, paths[each]))
 
     if arguments.output:

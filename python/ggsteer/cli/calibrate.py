@@ -5,7 +5,7 @@ ggsteer calibrate pirate.gguf -m model-Q4_K_M.gguf -o pirate-q4.gguf
 
 from argparse import ArgumentParser, Namespace
 
-from ..training import specs
+from ..lookup import Lookup
 from ..vector import parse_layers
 from . import options
 
@@ -23,4 +23,4 @@ def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.model)
     layers = parse_layers(arguments.layers) if arguments.layers else None
     with options.load_model(arguments) as model:
-        options.save(calibrate(model, specs.find_vector(arguments.vector, model), layers=layers), arguments.output)
+        options.save(calibrate(model, Lookup(model).vector(arguments.vector), layers=layers), arguments.output)

@@ -1,6 +1,7 @@
 """Chat, and change the steering between turns.
 
 ggsteer chat --steer pirate
+ggsteer chat --watch honest --stop-on harmful
 """
 
 import shlex
@@ -9,9 +10,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from .. import specs
 from ..errors import Error
-from ..training import specs
-from . import options
+from . import options, watching
 from .output import say, show
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ Ctrl-C stops an answer. Alt-Enter starts a new line. Begin a message with // to 
 
 
 def add_options(parser: ArgumentParser) -> None:
+    watching.add(parser)
     options.add_generation(parser)
 
 
@@ -72,6 +74,7 @@ class _Chat:
         self._system = arguments.system_prompt
         self._sampling = options.sampling(arguments)
         self._steer = options.steering(arguments, model)
+        self._watcher = watching.Watcher(arguments, model)
         self._messages: list[dict[str, str]] = []
 
     def take(self, line: str) -> None:
@@ -106,13 +109,14 @@ class _Chat:
 
     def _answer(self, messages: list[dict[str, str]]) -> None:
         messages = self._fitting(messages)
-        with self._model.stream(messages, self._steer, system=self._system, **self._sampling) as stream:
+        watch = self._watcher.readings
+        with self._model.stream(messages, self._steer, system=self._system, watch=watch, **self._sampling) as stream:
             try:
-                for token in stream:
-                    show(token.text, end="")
+                self._watcher.show(stream)
             finally:
                 show("\n" if sys.stdout.isatty() else "")
                 self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
+        self._watcher.report(stream)
         if stream.reply.finish == "length":
             say("(The answer was cut at the limit of -n or -c.)")
 

@@ -1,4 +1,4 @@
-"""Describe a vector.
+"""Describe a vector, a probe, a lens or an adapter.
 
 ggsteer info pirate.gguf
 """
@@ -6,11 +6,15 @@ ggsteer info pirate.gguf
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ggsteer_convert.files import gguf_kind
+
+from ..reading.probe import Probe
 from ..vector import Vector, spell_layers
-from . import options
+from . import options, probe
 from .output import show, show_json
 
 
@@ -20,7 +24,21 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    vector = Vector.load(arguments.file)
+    kind = gguf_kind(arguments.file)
+    if kind == "probe":
+        probe.describe(Probe.load(arguments.file), arguments.json)
+    elif kind in ("lens", "adapter"):
+        from ggsteer_convert.gguf_file import reading
+
+        with reading(arguments.file, f"a {kind}") as file:
+            own = {key[8:]: field.contents() for key, field in file.fields.items() if key.startswith("ggsteer.")}
+            facts = {"kind": kind, "tensors": len(file.tensors), **own}
+        (show_json if arguments.json else _show_lines)(facts)
+    else:
+        _describe_vector(Vector.load(arguments.file), arguments)
+
+
+def _describe_vector(vector: Vector, arguments: Namespace) -> None:
     facts = asdict(vector.facts)
     norms = [float(np.linalg.norm(values.astype(float))) for values in vector.directions.values()]
     if arguments.json:
@@ -34,6 +52,10 @@ def run(arguments: Namespace) -> None:
         "usable range": f"{usable[0]:.2g} to {usable[1]:.2g}" if usable else "not calibrated",
         **{name.replace("_", " "): value for name, value in facts.items() if name not in ("lowest", "highest")},
     }
+    _show_lines(lines)
+
+
+def _show_lines(lines: dict[str, Any]) -> None:
     for name, value in lines.items():
         if value is not None:
             show(f"{name:14}{value}")

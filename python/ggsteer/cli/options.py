@@ -1,6 +1,7 @@
 """Options that several commands share, and what they turn into."""
 
 import os
+import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ggsteer_convert.files import check_spares_models, check_writable
 
+from .. import specs
 from ..errors import Error
+from ..lookup import Lookup, is_file
 from ..progress import note
 from ..sampling import DEFAULTS, Sampling, with_defaults
-from ..steering import Contrast, Rule
-from ..training import specs
+from ..steering import Contrast, Part
+from ..tokenizer import Tokens
 from ..vector import Vector, spell_layers
 
 if TYPE_CHECKING:
@@ -37,11 +40,24 @@ def add_model(parser: ArgumentParser) -> None:
     source.add_argument("-m", "--model", type=Path, metavar="FILE", help="a GGUF file, or a checkpoint's folder")
     source.add_argument("-hf", "--hf-repo", metavar="USER/REPO[:QUANT]", help="a Hugging Face repository")
     group.add_argument(
-        "-c", "--ctx-size", type=int, default=4096, metavar="N", help="tokens of context (4096); 0: the model's own"
+        "-c",
+        "--ctx-size",
+        type=int,
+        default=4096,
+        metavar="N",
+        help="tokens of context (%(default)s); 0: the model's own",
     )
     group.add_argument("-t", "--threads", type=int, metavar="N", help="one for each core by default")
     group.add_argument("-ngl", "--n-gpu-layers", type=int, default=-1, metavar="N", help="all by default")
     group.add_argument("--rpc", metavar="HOST:PORT,...", help="workers that hold the model's layers")
+    group.add_argument(
+        "--lora", type=_adapter, action="append", default=[], metavar="FILE[:SCALE]", help="a LoRA adapter"
+    )
+
+
+def _adapter(spec: str) -> tuple[Path, float]:
+    match = None if is_file(spec) else re.fullmatch(rf"(.+):({specs.NUMBER})", spec, re.IGNORECASE)
+    return (Path(match[1]), float(match[2])) if match else (Path(spec), 1.0)
 
 
 def model_source(arguments: Namespace) -> Any:
@@ -57,6 +73,8 @@ def load_model(arguments: Namespace, source: Any = None) -> "Model":
         threads=arguments.threads,
         gpu_layers=arguments.n_gpu_layers,
         rpc=[endpoint.strip() for endpoint in arguments.rpc.split(",")] if arguments.rpc else (),
+        parallel=getattr(arguments, "parallel", None),
+        lora=arguments.lora,
     )
 
 
@@ -84,11 +102,15 @@ def add_generation(parser: ArgumentParser) -> None:
     add_model(parser)
 
 
-def steering(arguments: Namespace, model: "Model") -> list[Rule | Contrast]:
-    rules: list[Rule | Contrast] = [specs.rule(spec, model) for spec in arguments.steer]
-    if arguments.contrast:
-        rules.append(Contrast(arguments.contrast[0], arguments.contrast[1], arguments.contrast_strength))
-    return rules
+def rules(arguments: Namespace, model: "Model") -> list[Part]:
+    lookup = Lookup(model)
+    return [specs.parse(spec, lookup) for spec in arguments.steer]
+
+
+def steering(arguments: Namespace, model: "Model") -> list[Part]:
+    """The `rules`, with the contrast that `add_generation` adds."""
+    sides = arguments.contrast
+    return rules(arguments, model) + ([Contrast(sides[0], sides[1], arguments.contrast_strength)] if sides else [])
 
 
 def sampling(arguments: Namespace) -> Sampling:
@@ -97,9 +119,21 @@ def sampling(arguments: Namespace) -> Sampling:
     return with_defaults(given)
 
 
-def add_prompt(parser: ArgumentParser) -> None:
+def add_prompt(parser: ArgumentParser, raw: str = "continue the text, with no chat template") -> None:
     parser.add_argument("-p", "--prompt", metavar="TEXT", help="read from standard input if absent")
-    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    parser.add_argument("--raw", action="store_true", help=raw)
+
+
+def add_text(parser: ArgumentParser) -> None:
+    """For the commands that look at a text rather than answer it."""
+    add_prompt(parser, raw="read the text as it is (the default)")
+    parser.add_argument("--chat", action="store_true", help="read it as a message, in the chat template")
+
+
+def text_tokens(arguments: Namespace, model: "Model", text: str) -> Tokens:
+    if arguments.chat and arguments.raw:
+        raise Error("Give --chat or --raw, not both.")
+    return model.tokenizer.encode_chat(text) if arguments.chat else model.tokenizer.encode(text)
 
 
 def prompt(arguments: Namespace) -> str:
@@ -117,6 +151,13 @@ def add_json(parser: ArgumentParser) -> None:
 
 def add_output(parser: ArgumentParser, what: str) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)
+
+
+def check_needs(arguments: Namespace, **needs: str) -> None:
+    """Each of these options goes only with the one that it names."""
+    for option, needed in needs.items():
+        if getattr(arguments, option) and getattr(arguments, needed) is None:
+            raise Error(f"--{option.replace('_', '-')} goes with {'a sentence' if needed == 'sentence' else '--data'}.")
 
 
 def check_output(output: Path, *inputs: str | os.PathLike[str] | None, is_model: bool = False) -> None:

@@ -9,18 +9,16 @@ ggsteer train "Be brief." --checkpoint user/repo --device cuda -o brief.gguf
 
 import os
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
-from pathlib import Path
 
 from ..backend import Backend
 from ..contrast import stimuli
-from ..contrast.datasets import Columns, load_examples, load_texts
+from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
 from ..errors import Error, require_extra
 from ..training.recipes import Recipe
 from ..vector import parse_layers
-from . import options
+from . import data_options, options
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -36,16 +34,11 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--no-calibrate", action="store_true", help="keep the raw scale and all layers")
     parser.add_argument("-s", "--seed", type=int, default=0, metavar="N")
 
-    data = parser.add_argument_group("data sets (.json, .jsonl, .csv, .tsv, .txt)")
-    data.add_argument("--data", type=Path, metavar="FILE", help="pairs, labelled rows, or the positive side")
-    data.add_argument("--against-data", type=Path, metavar="FILE", help="the negative side")
+    data = data_options.add(parser)
     data.add_argument("--raw", action="store_true", help="the texts are complete prompts: apply no template")
     data.add_argument(
         "--read", choices=["last", "reply"], default="last", help="at the last token, or averaged over the reply"
     )
-    for column in fields(Columns):
-        flag = "--positive-label" if column.name == "positive_label" else f"--{column.name}-column"
-        data.add_argument(flag, dest=f"column_{column.name}", metavar="NAME")
     data.add_argument(
         "--personas", nargs=2, metavar=("A,B", "X,Y"), help="make pairs of these over the texts in --data"
     )
@@ -93,14 +86,13 @@ def run(arguments: Namespace) -> None:
 def _check_combination(arguments: Namespace) -> None:
     if sum(source is not None for source in (arguments.sentence, arguments.recipe, arguments.data)) != 1:
         raise Error("Give one thing to train from: a sentence, --recipe or --data.")
-    needs = {"against": "sentence", "against_data": "data", "personas": "data", "amount_of": "data", "raw": "data"}
-    for option, needed in needs.items():
-        if getattr(arguments, option) and getattr(arguments, needed) is None:
-            raise Error(f"--{option.replace('_', '-')} goes with {'a sentence' if needed == 'sentence' else '--data'}.")
+    options.check_needs(
+        arguments, against="sentence", against_data="data", personas="data", amount_of="data", raw="data"
+    )
     if arguments.personas and (arguments.against_data or arguments.amount_of):
         raise Error("--personas makes both sides itself, so it takes neither --against-data nor --amount-of.")
-    if arguments.checkpoint and options.model_source(arguments):
-        raise Error("--checkpoint trains with no GGUF model, so leave out -m and -hf.")
+    if arguments.checkpoint and (options.model_source(arguments) or arguments.lora):
+        raise Error("--checkpoint trains with no GGUF model, so leave out -m, -hf and --lora.")
 
 
 def _subject(arguments: Namespace) -> Recipe | Examples | list[str]:
@@ -108,7 +100,7 @@ def _subject(arguments: Namespace) -> Recipe | Examples | list[str]:
         return Recipe.load(arguments.recipe)
     if arguments.data is None:
         return Recipe(arguments.sentence, arguments.against)
-    columns = Columns(**{column.name: getattr(arguments, f"column_{column.name}") for column in fields(Columns)})
+    columns = data_options.columns(arguments)
     if arguments.personas:
         return load_texts(arguments.data, columns.text)
     examples = load_examples(arguments.data, arguments.against_data, columns)

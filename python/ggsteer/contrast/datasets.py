@@ -54,6 +54,13 @@ def load_examples(
         raise Error(f"{data}: {fault}") from fault
 
 
+def as_examples(data: Examples | os.PathLike[str] | Sequence[Any]) -> Examples:
+    """From a file, or from the rows that one would hold."""
+    if isinstance(data, Examples):
+        return data
+    return load_examples(data) if isinstance(data, os.PathLike) else examples_of(data, Columns())
+
+
 def load_texts(path: str | os.PathLike[str], column: str | None = None) -> list[Any]:
     content = _unwrapped(tables.read(Path(path), [column] if column else _TEXTS))
     try:
@@ -77,6 +84,30 @@ def load_columns(path: str | os.PathLike[str], names: Sequence[str]) -> list[lis
         return [list(row) for row in zip(*(rows.examples(rows.find(name, []) or name) for name in names), strict=True)]
     except Error as fault:
         raise Error(f"{path}: {fault}") from fault
+
+
+def load_word_pairs(path: Path) -> list[tuple[str, str]]:
+    """The columns base and target; or two words on each line, with no header."""
+    names = ["base", "target"]
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    rows = _unwrapped(tables.read(path, names)) if is_json else tables.words_by_line(path)
+    if not isinstance(rows, list) or any(isinstance(row, Mapping) for row in rows):
+        return [(base.strip(), target.strip()) for base, target in load_columns(path, names)]
+    if any(isinstance(row, list) and set(names) <= set(map(column_key, row)) for row in rows):
+        header = next(index for index, row in enumerate(rows) if set(names) <= set(map(column_key, row)))
+        columns = [list(map(column_key, rows[header])).index(name) for name in names]
+        fits = len(rows[header])
+        rows = [
+            [row[n] for n in columns] if len(row) == fits else row[:1]
+            for row in rows[header + 1 :]
+            if row != rows[header]
+        ]
+    for row in rows:
+        if not isinstance(row, list) or len(row) != 2 or not all(isinstance(word, str) for word in row):
+            raise Error(
+                f"{path}: {row!r:.60} is not a base and a target. Give two words a line, under an optional header."
+            )
+    return [(base, target) for base, target in rows]
 
 
 def examples_of(content: Any, columns: Columns) -> Examples:

@@ -1,6 +1,7 @@
 """Examples as tokens, with the span of each that is read."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,7 @@ from ggsteer_convert import Array
 from ..errors import Error, warn
 from ..prefix_tree import common_length
 from ..tokenizer import Tokenizer, Tokens, conversation
-from .examples import Example, Examples
+from .examples import Example
 
 Read = Literal["last", "reply"]
 _TEMPLATE_MARKER = re.compile(r"<\|[a-z_]+\|>|\[/?INST\]|<(?:start|end)_of_turn>")
@@ -19,20 +20,17 @@ _TEMPLATE_MARKER = re.compile(r"<\|[a-z_]+\|>|\[/?INST\]|<(?:start|end)_of_turn>
 
 @dataclass(frozen=True)
 class Encoded:
-    """The positives, then the negatives."""
-
     texts: list[Tokens]
     starts: Array
     stops: Array
 
 
-def encode(tokenizer: Tokenizer, examples: Examples, read: Read, raw: bool) -> Encoded:
+def encode(tokenizer: Tokenizer, examples: Sequence[Example], read: Read, raw: bool) -> Encoded:
     """With `raw`, plain texts are complete prompts."""
     if read not in ("last", "reply"):
         raise Error(f"Read at the 'last' token or over the 'reply', not {read!r}.")
-    both = [*examples.positive, *examples.negative]
-    _point_out_markers(tokenizer, [examples.positive[0], examples.negative[0]], raw)
-    prompts = [_rendered(tokenizer, example, raw) for example in both]
+    _point_out_markers(tokenizer, [examples[0], examples[-1]], raw)
+    prompts = [rendered(tokenizer, example, raw) for example in examples]
     texts = tokenizer.encode_many([text for text, _ in prompts])
     stops = np.array([len(tokens) for tokens in texts])
     if read == "last":
@@ -43,7 +41,7 @@ def encode(tokenizer: Tokenizer, examples: Examples, read: Read, raw: bool) -> E
     return Encoded(texts, np.minimum(starts, stops - 1), stops)
 
 
-def _rendered(tokenizer: Tokenizer, example: Example, raw: bool) -> tuple[str, int]:
+def rendered(tokenizer: Tokenizer, example: Example, raw: bool) -> tuple[str, int]:
     """The whole prompt, and the character at which its reply starts."""
     if isinstance(example, str) and (raw or tokenizer.template is None):
         return example, 0

@@ -31,8 +31,12 @@ class Examples:
         pairs = list(pairs)
         return cls([positive for positive, _ in pairs], [negative for _, negative in pairs])
 
+    @property
+    def both(self) -> list[Example]:
+        return [*self.positive, *self.negative]
+
     def name(self, index: int) -> str:
-        """Of an example among the positives followed by the negatives."""
+        """Of an example by its place in `both`."""
         side, number = ("positive", index) if index < len(self.positive) else ("negative", index - len(self.positive))
         return f"the {side} of pair {number + 1}" if self.paired else f"{side} example {number + 1}"
 

@@ -15,7 +15,6 @@ from .encoding import Encoded, Read, encode
 from .examples import Examples
 
 _MOST_HELD_OUT = 64  # on each side; their activations are kept, so this bounds the memory of `mean`
-_MOST_BYTES = 2**31  # of activations at once; beyond it, the other methods take the layers in turns
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def extract(
     if method not in methods.METHODS:
         raise Error(f"Examples are trained by {', '.join(methods.METHODS)}, not {method!r}.")
     wanted = sorted(set(model.shape.layers(range(1, model.shape.blocks) if layers is None else layers)))
-    encoded = encode(model.tokenizer, examples, read, raw)
+    encoded = encode(model.tokenizer, examples.both, read, raw)
     is_positive = np.arange(len(encoded.texts)) < len(examples.positive)
     held = _hold_out(examples, encoded, seed)
     fit = _fit_means if method == "mean" else _fit_rows
@@ -100,13 +99,9 @@ def _fit_rows(
     seed: int,
 ) -> tuple[Array, Array]:
     reads = Reads.spans(encoded.starts, encoded.stops, np.arange(len(held)))
-    at_once = max(1, _MOST_BYTES // (4 * len(held) * model.shape.width))
     directions, projections = [], []
-    for start in range(0, len(layers), at_once):
-        for rows in model.capture(encoded.texts, reads, layers[start : start + at_once], examples.name).swapaxes(0, 1):
-            directions.append(methods.direction(method, rows[is_positive], rows[~is_positive], examples.paired, seed))
-            blind = methods.direction(
-                method, rows[is_positive & ~held], rows[~is_positive & ~held], examples.paired, seed
-            )
-            projections.append(rows[held] @ blind)
+    for rows in model.capture_by_layer(encoded.texts, reads, layers, examples.name):
+        directions.append(methods.direction(method, rows[is_positive], rows[~is_positive], examples.paired, seed))
+        blind = methods.direction(method, rows[is_positive & ~held], rows[~is_positive & ~held], examples.paired, seed)
+        projections.append(rows[held] @ blind)
     return np.array(directions), np.array(projections).T

@@ -5,7 +5,7 @@ from itertools import product
 
 from ..errors import Error
 from ..tokenizer import Tokenizer
-from .examples import Examples, exchange
+from .examples import Example, Examples, exchange
 
 PERSONA = "Act as if you're extremely {persona}."
 _SCENARIO = "Consider the amount of {concept} in the following scenario:\n{scenario}"
@@ -50,16 +50,14 @@ def from_questions(
 
 def from_scenarios(concept: str, examples: Examples) -> Examples:
     """RepE's stimulus: the model is about to say how much of the concept each text shows."""
-    if not all(isinstance(text, str) for text in [*examples.positive, *examples.negative]):
-        raise Error("Scenarios are plain texts, not conversations.")
-    positive, negative = (
-        [
-            exchange(_SCENARIO.format(concept=concept, scenario=text), _SCENARIO_REPLY.format(concept=concept))
-            for text in side
-        ]
-        for side in (examples.positive, examples.negative)
-    )
+    positive, negative = ([scenario(concept, text) for text in side] for side in (examples.positive, examples.negative))
     return Examples(positive, negative, examples.paired)
+
+
+def scenario(concept: str, text: Example) -> Example:
+    if not isinstance(text, str):
+        raise Error("Scenarios are plain texts, not conversations.")
+    return exchange(_SCENARIO.format(concept=concept, scenario=text), _SCENARIO_REPLY.format(concept=concept))
 
 
 def _instructions(positive: Sequence[str], negative: Sequence[str], template: str) -> list[tuple[str, str]]:

@@ -26,14 +26,7 @@ def column_key(name: object) -> str:
 
 def read(path: Path, expected: Sequence[str]) -> Any:
     """What a JSON file holds, or a list with an entry for each line. `expected` column names mark a table's header."""
-    first_bytes(path, "a data set", SIZE_LIMIT)
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as fault:
-        raise Error(f"{path} is not UTF-8 text (byte {fault.start}). Save it as UTF-8.") from fault
-    if "\0" in text:
-        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
-    suffix = path.suffix.lower()
+    text, suffix = _text(path), path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return _table(path, text, set(map(column_key, expected)))
     if suffix == ".json":
@@ -44,6 +37,22 @@ def read(path: Path, expected: Sequence[str]) -> Any:
     if suffix == ".txt":
         return [_ESCAPE.sub(lambda match: _ESCAPED.get(match[1], match[1]), line) for _, line in lines]
     raise Error(f"A data set is a .json, .jsonl, .csv, .tsv or .txt file, and {path} is none of them.")
+
+
+def words_by_line(path: Path) -> list[list[str]]:
+    """Of the lines that have any, whatever separates them."""
+    return [words for line in _text(path).split("\n") if (words := re.findall(rf'[^\s"{_SEPARATORS}]+', line))]
+
+
+def _text(path: Path) -> str:
+    first_bytes(path, "a data set", SIZE_LIMIT)
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as fault:
+        raise Error(f"{path} is not UTF-8 text (byte {fault.start}). Save it as UTF-8.") from fault
+    if "\0" in text:
+        raise Error(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8.")
+    return text
 
 
 def _json(path: Path, text: str, lines_before: int) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Setup:
     prompts: Asked
     strengths: Sequence[float]
     tokens: int = 64
+    lora: Sequence[tuple[Path, float]] = ()  # each strength scales these as it does the vector
 
 
 def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Model]) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Mode
         with load(name) as model:
             progress.note(f"Measuring {name}.")
             model.shape.check(setup.vector)
-            speed = Condition(model, Vector(setup.vector.directions)).tokens_per_second()
+            speed = Condition(model, Vector(setup.vector.directions), lora=setup.lora).tokens_per_second()
             results.append(
                 {
                     "name": name,
@@ -65,11 +67,16 @@ def random_like(vector: Vector, seed: int = 0) -> Vector:
 
 def _conditions(setup: Setup, model: Model, comparison: "_Comparison | None") -> list[dict[str, Any]]:
     bare, sentence = Vector(setup.vector.directions), setup.vector.facts.sentence  # bare: no notes about its range
+    acts = any(direction.any() for direction in bare.directions.values())
     conditions: list[tuple[str, float | None, Condition]] = []
     if setup.judge:
-        conditions += [("unsteered", None, Condition(model)), ("random", None, Condition(model, random_like(bare)))]
+        conditions += [("unsteered", None, Condition(model))]
+        conditions += [("random", None, Condition(model, random_like(bare)))] if acts else []
         conditions += [("prompt", None, Condition(model, system=sentence))] if sentence else []
-    conditions += [("vector", strength, Condition(model, bare * strength)) for strength in setup.strengths]
+    steering = " and ".join(["vector"] * acts + ["adapter"] * bool(setup.lora))
+    for factor in setup.strengths:
+        lora = [(path, scale * factor) for path, scale in setup.lora]
+        conditions += [(steering, factor, Condition(model, bare * factor, lora=lora))]
     rows = []
     with progress.stage("Measuring", len(conditions)) as advance:
         for name, strength, condition in conditions:
@@ -118,6 +125,7 @@ class _Comparison:
         facts = self._setup.vector.facts
         if not facts.sentence:
             return None
+        model.adapt(())
         questions = material()["questions"][:_RETRAINED_PAIRS]
         pairs = Examples.of_pairs((exchange(q, "", facts.sentence), exchange(q, "", facts.against)) for q in questions)
         retrained = unit(np.array(list(extract(model, pairs).vector.directions.values())))

@@ -1,7 +1,5 @@
 """What one steering does to one model. Each measurement is kept on disk, so a run resumes and baselines are shared."""
 
-import hashlib
-import json
 import re
 import time
 import tomllib
@@ -13,12 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ggsteer_convert.files import replacing
-
-from .. import cache
+from ..cache import remembered
 from ..odds import divergence, log_probabilities
 from ..runtime.model import Model
-from ..runtime.sources import stamp
 from ..tokenizer import Prompt
 from ..training import text_checks
 from ..vector import Vector
@@ -35,17 +30,6 @@ def prompt_sets() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("prompts.toml").read_text("utf-8"))
 
 
-def remembered(key: object, measure: Callable[[], Any]) -> Any:
-    path = cache.path("bench", hashlib.sha256(repr(key).encode()).hexdigest()[:24] + ".json")
-
-    def make() -> None:
-        result = json.dumps(measure())
-        with replacing(path) as partial:
-            partial.write_text(result)
-
-    return json.loads(cache.made(path, make).read_bytes())
-
-
 def judged(judge: str, prompts: Asked, replies: Sequence[str]) -> list[judges.Verdict]:
     # The judges' source is in the key, so that a change to them is never answered from the cache.
     sources = [Path(module.__file__ or "").read_bytes() for module in (judges, text_checks)]
@@ -56,11 +40,12 @@ def judged(judge: str, prompts: Asked, replies: Sequence[str]) -> list[judges.Ve
 
 @dataclass(frozen=True)
 class Condition:
-    """A model with a vector, with a system prompt, or with neither."""
+    """A model with a vector and adapters, with a system prompt, or with neither."""
 
     model: Model
     vector: Vector | None = None
     system: str | None = None
+    lora: Sequence[tuple[Path, float]] = ()
 
     def replies(self, prompts: Sequence[Prompt], tokens: int) -> list[str]:
         def generate() -> list[str]:
@@ -104,6 +89,7 @@ class Condition:
 
     def tokens_per_second(self) -> float:
         """Of one sequence. Never cached: it depends on the machine."""
+        self.model.adapt(self.lora)
         stream = self.model.stream("Hello.", self.vector, temperature=0, max_tokens=_SHORT_REPLY + 1, ignore_end=True)
         next(stream)
         start = time.perf_counter()
@@ -123,8 +109,9 @@ class Condition:
         tokenizer = self.model.tokenizer
         replies = [tokenizer.encode_part(text or " ") for text in texts]
         prompts = [tokenizer.encode_chat(question, self.system) for question in questions]
-        return zip(self.model.logits(prompts, replies, self.vector), replies, strict=True)
+        self.model.adapt(self.lora)
+        return list(zip(self.model.logits(prompts, replies, self.vector), replies, strict=True))
 
     def _remembered(self, what: object, measure: Callable[[], Any]) -> Any:
-        model = stamp([self.model.weights.path]), self.model.context_length
-        return remembered((model, self.vector and self.vector.digest, self.system, what), measure)
+        self.model.adapt(self.lora)
+        return remembered((self.model.stamp, self.vector and self.vector.digest, self.system, what), measure)

@@ -18,7 +18,7 @@ _MEASURES = {
 
 
 def label(condition: dict[str, Any]) -> str:
-    return condition["name"] if condition["strength"] is None else f"vector {condition['strength']:+g}"
+    return condition["name"] if condition["strength"] is None else f"{condition['name']} {condition['strength']:+g}"
 
 
 def tables(results: dict[str, Any]) -> list[Table]:
@@ -77,7 +77,9 @@ def retention_figure(series: dict[str, list[tuple[str, float, Any]]]) -> Any:
 def _success_figure(quantizations: list[dict[str, Any]]) -> Any:
     axes = _axes("success")
     for quantization in quantizations:
-        steered = sorted((c for c in quantization["conditions"] if c["name"] == "vector"), key=lambda c: c["strength"])
+        steered = sorted(
+            (c for c in quantization["conditions"] if c["strength"] is not None), key=lambda c: c["strength"]
+        )
         _plot(axes, [c["strength"] for c in steered], [c["success"] for c in steered], quantization["name"])
     for control, style in zip(quantizations[0]["conditions"], [":", "-.", "--"], strict=False):
         if control["strength"] is None:

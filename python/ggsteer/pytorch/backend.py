@@ -18,7 +18,7 @@ from ..prefix_tree import PrefixTree
 from ..steering import Steer
 from ..tokenizer import Tokenizer, Tokens
 from . import processes
-from .hooks import adding, directions_of, shape_of, watching
+from .hooks import StopEarly, adding, directions_of, shape_of, watching
 from .loading import from_pretrained, load_module, quiet_transformers
 from .packing import as_padded, as_tree
 
@@ -43,10 +43,6 @@ def load_checkpoint(
         raise Error(f"Under torchrun each process takes its own GPU, so the device cannot be {device!r}.")
     module = source if is_loaded else load_module(hub.checkpoint_folder(name), device, dtype)
     return TorchModel(module, _Vocabulary(tokenizer), Path(name).resolve().name if Path(name).is_dir() else name)
-
-
-class _StopEarly(Exception):
-    pass
 
 
 class TorchModel(Backend):
@@ -98,6 +94,15 @@ class TorchModel(Backend):
         with self.evaluating(), torch.inference_mode(), adding(self.module, stacked):
             yield _Branches(self.module, prompts)
 
+    def packed(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> tuple[dict[str, Any], torch.Tensor]:
+        """The inputs of one forward pass, and its flattened rows from each prompt's last token on."""
+        texts = [[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)]
+        tree = PrefixTree(texts, self.shares_prefixes(max(map(len, texts))))
+        (wave,) = tree.waves(tree.size, len(texts))
+        packed = (as_tree if tree.shares else as_padded)(wave, self.module)
+        reads = Reads.of_replies(prompts, replies)
+        return packed.inputs, packed.places[tree.rows(reads.text, reads.position)]
+
     def _sums(self, texts: Sequence[Tokens], reads: Reads, layers: list[int], targets: int) -> Array:
         # Neighbours in sorted order share the most, so they stay in one process.
         own = np.array(processes.own_part(sorted(range(len(texts)), key=lambda text: tuple(texts[text]))), np.intp)
@@ -121,11 +126,11 @@ class TorchModel(Backend):
                 rows = hidden.flatten(0, 1)[places.to(hidden.device)].float().cpu()  # noqa: B023  (called in this turn)
                 totals[:, layers.index(layer)].index_add_(0, targets, rows * weights)  # noqa: B023
                 if layer == layers[-1]:
-                    raise _StopEarly
+                    raise StopEarly
                 return hidden
 
             _keep(cache, slice(wave.kept[0]))
-            with self.evaluating(), torch.no_grad(), watching(self.module, layers, gather), suppress(_StopEarly):
+            with self.evaluating(), torch.no_grad(), watching(self.module, layers, gather), suppress(StopEarly):
                 self.module(**packed.inputs, cache=cache if tree.shares else None, use_cache=tree.shares)
             _keep(cache, packed.last_path)
             advance(len(wave.tokens))

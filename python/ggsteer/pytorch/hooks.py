@@ -15,6 +15,10 @@ from ..shape import Shape
 from ..steering import Steer
 
 
+class StopEarly(Exception):
+    """Raised in a hook, to skip the deeper blocks."""
+
+
 def blocks_of(module: Any) -> torch.nn.ModuleList:
     count = module.config.get_text_config().num_hidden_layers
     lists = [part for part in module.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count]

@@ -1,6 +1,6 @@
 """Reading activations through the tap, in a context of its own so that chats keep their cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..backend import Links
 from ..errors import Error
 from ..prefix_tree import PrefixTree, Wave
 from ..tokenizer import Tokens
-from .context import MOST_SEQUENCES, PASS_ROWS, Collection, Context, Link, Rows
+from .context import MOST_SEQUENCES, PASS_ROWS, Collection, Context, Doses, Link, Rows
 from .weights import Weights
 
 
@@ -43,6 +43,18 @@ class Capturer:
                 reads = _as_list(links.within(wave.first_row + start, len(rows.tokens)))
                 _evaluate(context, rows, Collection(layers, sums, reads))
                 advance(len(rows.tokens))
+
+    def trace(self, tokens: Tokens, doses: list[Doses], layers: list[int]) -> Iterator[Array]:
+        """Every token's activations, [tokens, layers, width], a pass at a time."""
+        context = self._empty_context(len(tokens))
+        for start in range(0, len(tokens), PASS_ROWS):
+            rows = Rows().add(tokens[start : start + PASS_ROWS], start, 0)
+            rows.doses = doses[start : start + PASS_ROWS]
+            hidden = np.zeros((len(rows.tokens), len(layers), self._weights.shape.width), np.float32)
+            _evaluate(context, rows, Collection(layers, hidden, [(row, row, 1.0) for row in range(len(hidden))]))
+            if not np.isfinite(hidden.sum()):
+                raise Error("The model's activations overflowed or became NaN. If it is steered, lower the strength.")
+            yield hidden
 
     def residual_shift(self, texts: Sequence[Tokens], starts: Sequence[int], goal: Array, layers: list[int]) -> Array:
         """The vector [layers, width] that moves the texts' mean activation, from `starts` on, to `goal`.

@@ -93,6 +93,7 @@ class Context:
         # Skipped blocks leave garbage, which experts on another device would take for their numbers.
         self._may_stop_early = not (weights.on_device and weights.field("{}.expert_count"))
         self._prepare_batch()
+        weights.adapters.apply(self.pointer)
         if not for_capture:
             set_native_vector(self.pointer, np.zeros((weights.shape.blocks, weights.shape.width), np.float32))
         self._survey()

@@ -3,23 +3,26 @@
 import codecs
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
+
+import numpy as np
 
 from ggsteer_convert import Array
 
 from ..errors import Error, finite
+from ..odds import log_softmax
 from ..sampling import Sampling
-from ..steering import Reading, Rule, Steer
+from ..steering import Monitor, Reading, Steer
 from ..tokenizer import Tokens
 from .context import Context
 from .job import Job
 from .loop import Loop
-from .plan import Plan
+from .plan import Plan, Rules
 from .sampler import Sampler
 from .weights import Vocabulary
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "alarm"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Token:
     id: int
     text: str  # empty while a character, or what may become a stop text, is incomplete
     readings: tuple[float, ...] = ()  # one for each of `watch`, from the state that chose this token
+    logprob: float | None = None  # with `logprobs`: of the steered model, before any sampling option
+    likeliest: tuple[tuple[int, float], ...] = ()  # tokens with their log-probabilities
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Reply:
     finish: Finish
     prompt_tokens: int
     cached_tokens: int  # of the prompt, that did not have to be evaluated
+    alarms: list[int | None]  # for each of `watch`: if it is a monitor that fired, at which token
 
     def __str__(self) -> str:
         return self.text
@@ -68,7 +74,7 @@ class Generation(Job):
     def __init__(
         self,
         prompt: Tokens,
-        rules: Sequence[Rule],
+        rules: Rules,
         watch: Sequence[Reading],
         options: Sampling,
         tokenizer: Vocabulary,
@@ -81,23 +87,33 @@ class Generation(Job):
         self._text = _Text(options["stop"])
         self._ignore_end = options["ignore_end"]
         self._limit = room if options["max_tokens"] is None else min(room, options["max_tokens"])
+        self._logprobs = options["logprobs"]
+        self._monitors = [(n, each) for n, each in enumerate(watch) if isinstance(each, Monitor)]
+        self._monitored: list[list[float]] = [[] for _ in watch]
+        self.alarms: list[int | None] = [None] * len(watch)
         self.written: list[Token] = []
         self.finish: Finish = "length"
         self.finished = self._limit == 0
         self.runs_ahead = True  # else it pauses after each token
 
     def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
-        token = self._sampler.choose(context, row, logits, likeliest)
+        token = self._sampler.choose(logits, likeliest)
         while (ended := (piece := self._tokenizer.in_reply(token)) is None) and self._ignore_end:
-            logits[token] = -math.inf  # in llama.cpp's own buffer, where the sampler reads
-            token = self._sampler.choose(context, row, logits, int(logits.argmax()))
+            logits[token] = -math.inf
+            token = self._sampler.choose(logits, int(logits.argmax()))
+        self._sampler.accept(token)
+        readings = tuple(context.tap.readings(row)) if self.gauges else ()
         last = ended or len(self.written) + 1 == self._limit
+        if self._monitors and self._must_stop(None if ended else readings, last):
+            self.finish, self.finished = "alarm", True
+            return
         text = self._text.add(piece or b"", last)
         self.wanted = self.runs_ahead
         if not ended:
             self.tokens.append(token)
         if text or not ended:
-            self.written.append(Token(token, text, tuple(context.tap.readings(row)) if self.gauges else ()))
+            chosen = Token(token, text, readings)
+            self.written.append(chosen if self._logprobs is None else _with_odds(chosen, logits, self._logprobs))
         if ended or self._text.stopped:
             self.finish = "stop"
         self.finished = last or self._text.stopped
@@ -106,13 +122,29 @@ class Generation(Job):
         if self.fault:
             raise self.fault
         text = "".join(token.text for token in self.written)
-        return Reply(text, list(self.written), self.finish, self.prompt_length, self.cached_tokens)
+        return Reply(text, list(self.written), self.finish, self.prompt_length, self.cached_tokens, list(self.alarms))
+
+    def _must_stop(self, readings: Sequence[float] | None, last: bool) -> bool:
+        stops = False
+        for index, monitor in self._monitors:
+            self._monitored[index] += [readings[index]] if readings else []
+            if self.alarms[index] is None and monitor.level(self._monitored[index], last) > monitor.threshold:
+                self.alarms[index] = len(self.written)
+                stops |= monitor.stop
+        return stops
+
+
+def _with_odds(token: Token, logits: Array, count: int) -> Token:
+    odds = log_softmax(logits)
+    head = np.argpartition(odds, -count)[len(odds) - count :]
+    likeliest = sorted(((int(each), float(odds[each])) for each in head), key=lambda pair: -pair[1])
+    return replace(token, logprob=float(odds[token.id]), likeliest=tuple(likeliest))
 
 
 class Stream(Iterator[Token]):
     """Computes each token only when it is asked for, so a change of steering reaches the very next one."""
 
-    def __init__(self, loop: Loop, job: Generation, rules_for: Callable[[Steer], list[Rule]]) -> None:
+    def __init__(self, loop: Loop, job: Generation, rules_for: Callable[[Steer], Rules]) -> None:
         self._loop = loop
         self._job = job
         self._rules_for = rules_for

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from ggsteer_convert import Array
 
-from ..steering import Reading, Rule
+from ..steering import Reading
 from ..tokenizer import Tokens
 from .context import Context, Doses
-from .plan import Plan, gauge_of
+from .plan import Plan, Rules, gauge_of
 
 
 class Job(ABC):
     """Keeps its tokens and how each was steered, so the loop may drop it from the cache and evaluate it again."""
 
-    def __init__(self, prompt: Tokens, rules: Sequence[Rule], watch: Sequence[Reading] = ()) -> None:
+    def __init__(self, prompt: Tokens, rules: Rules, watch: Sequence[Reading] = ()) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.doses: list[Doses] = []
@@ -43,7 +43,7 @@ class Job(ABC):
 class Scoring(Job):
     """Gathers the logits of a given continuation, and pauses at its end."""
 
-    def __init__(self, prompt: Tokens, continuation: Tokens, rules: Sequence[Rule]) -> None:
+    def __init__(self, prompt: Tokens, continuation: Tokens, rules: Rules) -> None:
         super().__init__(prompt, rules)
         self.tokens += continuation
         self.logits: list[Array] = []

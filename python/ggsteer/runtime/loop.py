@@ -46,14 +46,15 @@ class Loop:
         self.context.close()
 
     def step(self) -> None:
-        try:
-            for runs in self._passes(self._admit()):
-                if not self._evaluate(runs):
-                    break
-        except BaseException:
-            # Ctrl-C can land between llama.cpp's bookkeeping and ours. The jobs can rebuild what is dropped.
-            self.slots.clear()
-            raise
+        with self._lock:
+            try:
+                for runs in self._passes(self._admit()):
+                    if not self._evaluate(runs):
+                        break
+            except BaseException:
+                # Ctrl-C can land between llama.cpp's bookkeeping and ours. The jobs can rebuild what is dropped.
+                self.slots.clear()
+                raise
 
     def _admit(self) -> list[Job]:
         for job in [job for job in self._jobs if job.finished]:
@@ -131,6 +132,7 @@ class Loop:
 
     def _deliver(self, job: Job, row: int) -> bool:
         logits = self.context.logits(row)
+        job.plan.shift(logits)
         likeliest = int(logits.argmax())  # a NaN counts as the largest
         best = float(logits[likeliest])
         if not math.isfinite(best) or (best == 0 and not logits.any()):  # a norm that overflows gives zeros
@@ -139,7 +141,10 @@ class Loop:
         if job.plan.is_gated:
             job.plan.observe(job.doses[job.next_output], self.context.tap.open_gates(row))
         job.next_output += 1
-        job.receive(self.context, row, logits, likeliest)
+        try:
+            job.receive(self.context, row, logits, likeliest)
+        except Error as fault:
+            job.fail(fault)
         return True
 
     def _make_room(self) -> None:

@@ -13,18 +13,21 @@ import numpy as np
 from ggsteer_convert import Array
 
 from ..backend import Backend, Branches, Links
+from ..cache import stamp
 from ..errors import Error
 from ..prefix_tree import PrefixTree
 from ..sampling import Sampling, with_defaults
-from ..steering import Contrast, Reading, Rule, Steer, When, flatten
+from ..steering import Contrast, Reading, Rule, Shift, Steer, When, flatten
 from ..tokenizer import Prompt, Tokens, conversation
 from ..vector import Vector
 from . import devices
+from .adapters import Lora
 from .capture import Capturer
 from .context import MOST_SEQUENCES, PASS_ROWS, Context
 from .generation import Generation, Reply, Stream
 from .job import Job, Scoring
 from .loop import Loop
+from .plan import Plan, Rules
 from .sampler import Sampler
 from .weights import Vocabulary, Weights
 
@@ -101,7 +104,7 @@ class Model(Backend):
         **sampling: Unpack[Sampling],
     ) -> Stream:
         """Like `chat`, or with `raw` like `complete`, a token at a time."""
-        job = self._generation(prompt, steer, system, raw, list(watch), sampling)
+        job = self.generation(prompt, steer, system, raw, list(watch), sampling)
         return Stream(self.loop, job, lambda changed: self._rules(changed, prompt, system, raw))
 
     def batch(
@@ -122,7 +125,7 @@ class Model(Backend):
         if len(steers) not in (1, count):
             raise Error(f"There are {len(prompts)} prompts but {len(steers)} steerings.")
         jobs = [
-            self._generation(prompts[i % len(prompts)], steers[i % len(steers)], system, raw, watch, sampling)
+            self.generation(prompts[i % len(prompts)], steers[i % len(steers)], system, raw, watch, sampling)
             for i in range(count)
         ]
         with self._running(jobs):
@@ -145,6 +148,36 @@ class Model(Backend):
         with self._running(jobs):
             yield _Branches(jobs, self._wait, self._check_length)
 
+    def trace(
+        self,
+        tokens: Tokens,
+        layers: Sequence[int],
+        steer: Steer = None,
+        keep: Callable[[Array], Array] = lambda hidden: hidden,
+    ) -> Array:
+        """The activations of every token of a prompt, [tokens, layers, width], or what `keep` makes of them.
+
+        `keep` sees some tokens at a time, which bounds the memory. Blocks past the deepest layer do not run.
+        """
+        self._check_length(len(tokens))
+        layers, rules = self.shape.layers(layers), self._rules(steer)
+        if len(set(layers)) < len(layers):
+            raise Error(f"Name each layer once, not {layers}.")
+        if any(isinstance(rule, Shift) for rule in rules):
+            raise Error("A shift of words acts after the last layer, so no layer shows it.")
+        doses = Plan(rules).doses(range(1 - len(tokens), 1))
+        with self._open():
+            return np.concatenate(list(map(keep, self._capturer.trace(tokens, doses, layers))))
+
+    def adapt(self, lora: Lora) -> None:
+        """From now on, runs with these LoRA adapters and no others."""
+        with self._open():
+            if self.weights.adapters.choose(lora):
+                self._capturer.close()
+                if self._loop:
+                    self._loop.slots.clear()
+                    self.weights.adapters.apply(self._loop.context.pointer)
+
     def residual_shift(self, texts: Sequence[Tokens], starts: Sequence[int], goal: Array, layers: list[int]) -> Array:
         with self._open():
             return self._capturer.residual_shift(texts, starts, goal, layers)
@@ -153,6 +186,12 @@ class Model(Backend):
         with self._open():
             # Over several passes, a sliding window may give up the cells that the next text would share.
             return not self._capturer.regroups and not (self.weights.window and longest > PASS_ROWS)
+
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        """Equal for as long as the model gives the same replies: its file, its context, then its adapters."""
+        adapters = [(stamp([path]), scale) for path, scale in self.weights.adapters.chosen]
+        return stamp([self.weights.path]), self.context_length, *adapters
 
     @property
     def loop(self) -> Loop:
@@ -228,31 +267,34 @@ class Model(Backend):
                 f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}."
             )
 
-    def _generation(
+    def generation(
         self, prompt: Prompt, steer: Steer, system: str | None, raw: bool, watch: Sequence[Reading], sampling: Sampling
     ) -> Generation:
+        """A job for `loop`, for a caller that steps it itself."""
         options = with_defaults(sampling)
         tokens = self._encode(prompt, system, raw)
         for reading in watch:
             if not isinstance(reading, Reading):
                 raise Error(f"`watch` takes readings, such as Reading.along(vector), not {reading!r}.")
-            self.shape.check(Vector({reading.layer: reading.direction}), "reading")
-        sampler = Sampler(options, self.weights.vocabulary_size, tokens)
+            self.shape.check_reading(reading)
+        sampler = Sampler(options, self.weights, tokens)
         rules = self._rules(steer, prompt, system, raw)
         return Generation(tokens, rules, watch, options, self.tokenizer, sampler, self.context_length - len(tokens) + 1)
 
-    def _scoring(self, prompt: Tokens, continuation: Tokens, rules: list[Rule]) -> Scoring:
+    def _scoring(self, prompt: Tokens, continuation: Tokens, rules: Rules) -> Scoring:
         self._check_length(len(prompt))
         self._check_length(len(prompt) + len(continuation))
         return Scoring(prompt, continuation, rules)
 
-    def _rules(
-        self, steer: Steer, prompt: Prompt | None = None, system: str | None = None, raw: bool = False
-    ) -> list[Rule]:
-        rules = []
+    def _rules(self, steer: Steer, prompt: Prompt | None = None, system: str | None = None, raw: bool = False) -> Rules:
+        rules: list[Rule | Shift] = []
         for part in flatten(steer):
             if isinstance(part, Rule):
                 self.shape.check_rule(part)
+                rules.append(part)
+            elif isinstance(part, Shift):
+                if part.logits.shape != (self.weights.vocabulary_size,):
+                    raise Error(f"The shift is not for the {self.weights.vocabulary_size:,} tokens of this model.")
                 rules.append(part)
             elif prompt is None:
                 raise Error("A Contrast needs the text of a prompt. `contrast_rules` turns it into rules for one.")

@@ -1,11 +1,16 @@
 """Rules, turned into the tap's terms and a strength for each token."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
-from ..steering import ALWAYS, Gate, Reading, Rule, unit
+from ggsteer_convert import Array
+
+from ..steering import ALWAYS, Gate, Reading, Rule, Shift, unit
 from . import _tap
 from .context import Doses
+
+Rules: TypeAlias = Sequence[Rule | Shift]
 
 # Equal terms are one object, so comparing doses tells whether a cached token was steered the same way.
 _terms: WeakValueDictionary[object, _tap.Term] = WeakValueDictionary()
@@ -63,7 +68,9 @@ class _Part:
 class Plan:
     """The steering of one sequence."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, steering: Rules) -> None:
+        rules = [part for part in steering if isinstance(part, Rule)]
+        self._shifts = [part for part in steering if isinstance(part, Shift)]
         self._parts = [_Part(rule) for rule in rules]
         self.factor = 1.0  # multiplies every strength
         self.is_gated = any(rule.gate for rule in rules)
@@ -73,6 +80,10 @@ class Plan:
         if self._is_constant and len(steps) > 1:
             return self.doses(steps[:1]) * len(steps)
         return [tuple(dose for part in self._parts for dose in part.doses(step, self.factor)) for step in steps]
+
+    def shift(self, logits: Array) -> None:
+        for shift in self._shifts:
+            shift.apply(logits, self.factor)
 
     def observe(self, doses: Doses, open_gates: list[bool]) -> None:
         """Takes note of what the gates read at the newest token."""

@@ -1,29 +1,37 @@
 """Choosing the next token, with llama.cpp's samplers."""
 
 import ctypes
+import math
 import secrets
 import weakref
 
 import llama_cpp
+import numpy as np
 
 from ggsteer_convert import Array
 
+from ..errors import Error
 from ..sampling import Sampling
 from ..tokenizer import Tokens
 from . import _tap
-from .context import Context
+from .grammar import Grammar
 from .native import address
+from .weights import Weights
 
 _PENALTY_WINDOW = 64
 
 
 class Sampler:
-    def __init__(self, options: Sampling, vocabulary_size: int, prompt: Tokens) -> None:
+    def __init__(self, options: Sampling, weights: Weights, prompt: Tokens) -> None:
+        vocabulary_size, schema = weights.vocabulary_size, options["json_schema"]
+        if schema is not None and options["ignore_end"]:
+            raise Error("A JSON reply has to end, so json_schema does not go with ignore_end.")
+        self._grammar = None if schema is None else Grammar(weights, schema)
         penalties = (options["repeat_penalty"], options["frequency_penalty"], options["presence_penalty"])
         penalises = penalties != (1, 0, 0)
         greedy = options["temperature"] < 1e-6
-        self._chain = None
-        self._top_k = 0 if penalises else options["top_k"]
+        self._chain = self._penalties = None
+        self._head = (not penalises and options["top_k"]) or vocabulary_size
         if greedy and not penalises:
             return
         stages = (
@@ -45,12 +53,29 @@ class Sampler:
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain)
         for stage in stages:
             llama_cpp.llama_sampler_chain_add(self._chain, stage)
-        for token in prompt[-_PENALTY_WINDOW:] if penalises else ():
-            llama_cpp.llama_sampler_accept(stages[0], token)
+        if penalises:
+            self._penalties = stages[0]
+            for token in prompt[-_PENALTY_WINDOW:]:
+                llama_cpp.llama_sampler_accept(self._penalties, token)
 
-    def choose(self, context: Context, row: int, logits: Array, likeliest: int) -> int:
+    def choose(self, logits: Array, likeliest: int) -> int:
+        token = self._draw(logits, likeliest)
+        # Testing the whole vocabulary is slow, and most draws fit the grammar as they are.
+        if self._grammar and not self._grammar.allows([token])[0]:
+            allowed = self._grammar.allows(range(len(logits)))
+            if not allowed.any():
+                raise Error("No token can continue the reply as the JSON schema demands.")
+            logits = np.where(allowed, logits, np.float32(-math.inf))
+            token = self._draw(logits, int(logits.argmax()))
+        return token
+
+    def accept(self, token: int) -> None:
+        if self._penalties:
+            llama_cpp.llama_sampler_accept(self._penalties, token)
+        if self._grammar:
+            self._grammar.accept(token)
+
+    def _draw(self, logits: Array, likeliest: int) -> int:
         if self._chain is None:
             return likeliest
-        if self._top_k:
-            return _tap.sample_head(address("llama_sampler_apply"), self._address, logits, self._top_k)
-        return llama_cpp.llama_sampler_sample(self._chain, context.pointer, row)
+        return _tap.sample_head(address("llama_sampler_apply"), self._address, logits, self._head)

@@ -1,7 +1,6 @@
 """From a path, a repository or nothing, to a GGUF file on disk. What has to be made is made once, into the cache."""
 
 import ctypes
-import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import llama_cpp
 from ggsteer_convert.files import replacing, user_path
 
 from .. import cache, hub
+from ..cache import stamp
 from ..errors import Error
 from ..progress import note
 from . import devices
@@ -164,9 +164,3 @@ def _quantize(original: Path, output: Path, quantization: str) -> None:
             failed = llama_cpp.llama_model_quantize(os.fsencode(original), os.fsencode(partial), ctypes.byref(params))
         if failed:
             raise Error(f"llama.cpp cannot write the {quantization} model to {output.parent}: {log.reason}.")
-
-
-def stamp(files: list[Path]) -> str:
-    """Changes when one of the files does."""
-    facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

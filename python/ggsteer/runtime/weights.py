@@ -1,5 +1,6 @@
 """A model that llama.cpp has loaded, and its vocabulary."""
 
+import codecs
 import ctypes
 import os
 import weakref
@@ -17,6 +18,7 @@ from ..errors import Error
 from ..shape import Shape
 from ..tokenizer import Tokenizer
 from . import devices
+from .adapters import Adapters
 from .native import Quiet, ggml
 from .tensors import Tensors, shard_names
 
@@ -41,6 +43,7 @@ class Weights:
             llama_cpp.llama_model_n_embd(pointer),
             partial(_final_norm, path.absolute()),
         )
+        self.adapters = Adapters(pointer)
         self.close: Any = lambda: None
 
     @classmethod
@@ -119,6 +122,10 @@ class Vocabulary(Tokenizer):
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def texts(self, tokens: Iterable[int]) -> list[str]:
+        """One for each token. A character that spans several goes to the last of them."""
+        return list(map(codecs.getincrementaldecoder("utf-8")("replace").decode, map(self.piece, tokens)))
 
     def piece(self, token: int) -> bytes:
         self.check(token)

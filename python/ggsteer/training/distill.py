@@ -9,13 +9,10 @@ import torch
 from ggsteer_convert import Array
 
 from .. import progress
-from ..backend import Reads
 from ..errors import Error
-from ..prefix_tree import PrefixTree
 from ..pytorch import processes
 from ..pytorch.backend import TorchModel
 from ..pytorch.hooks import adding
-from ..pytorch.packing import as_padded, as_tree
 from .teacher import GROUP, Lesson
 
 _LEARNING_RATE = 1.5e-2
@@ -75,18 +72,13 @@ def _within_memory(model: TorchModel, lessons: Sequence[Lesson]) -> Iterator[Seq
 
 
 def _loss(model: TorchModel, lessons: Sequence[Lesson], directions: dict[int, torch.Tensor]) -> torch.Tensor:
-    texts = [[*lesson.prompt, *lesson.reply[:-1]] for lesson in lessons]
-    tree = PrefixTree(texts, model.shares_prefixes(max(map(len, texts))))
-    (wave,) = tree.waves(tree.size, len(texts))
-    packed = (as_tree if tree.shares else as_padded)(wave, model.module)
-    replies = Reads.spans([len(lesson.prompt) - 1 for lesson in lessons], [len(text) for text in texts], 0)
-    places = packed.places[tree.rows(replies.text, replies.position)]
+    inputs, places = model.packed([lesson.prompt for lesson in lessons], [lesson.reply[:-1] for lesson in lessons])
 
     def replies_only(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         return inputs[0].flatten(0, 1)[places.to(inputs[0].device)][None]
 
     with adding(model.module, directions), model.module.get_output_embeddings().register_forward_pre_hook(replies_only):
-        logits = model.module(**packed.inputs, use_cache=False).logits[0].float()
+        logits = model.module(**inputs, use_cache=False).logits[0].float()
     choices = torch.from_numpy(np.concatenate([lesson.choices for lesson in lessons])).to(logits.device)
     odds = torch.from_numpy(np.concatenate([lesson.weighted_odds for lesson in lessons])).to(logits)
     return -(odds * logits.log_softmax(-1).gather(1, choices)).sum()

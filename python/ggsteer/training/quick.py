@@ -20,14 +20,13 @@ from ..runtime.context import PASS_ROWS
 from ..runtime.model import Model
 from ..tokenizer import Tokens
 from ..vector import Vector
-from .teacher import Exercise, Lesson
+from .teacher import NEUTRAL, Exercise, Lesson
 
 _BANDS = [0.0, 0.3, 0.5, 0.7, 0.85, 1.0]  # their edges, as shares of the layers
 _OPENING = 12  # tokens of a reply in which the sentence shows most
 _FITTED_TOKENS = 24
 _RIVALS = 64  # the student's own likeliest tokens, followed beside the teacher's
 _RIDGE = 0.005
-_NEUTRAL = "Answer as you normally would."
 
 
 def fit(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:
@@ -58,7 +57,7 @@ def _suggestions(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> 
         return _mean(model, [model.tokenizer.encode_chat(each.messages(True)) for each in exercises], openings, layers)
 
     goal = told(lesson.exercise for lesson in lessons)
-    neutral = told(replace(lesson.exercise, sentence=_NEUTRAL) for lesson in lessons)
+    neutral = told(replace(lesson.exercise, sentence=NEUTRAL) for lesson in lessons)
     return np.array([_shift(model, [lesson.prompt for lesson in lessons], openings, goal, layers), goal - neutral])
 
 

@@ -40,7 +40,7 @@ def from_sentence(
         raise Error(f"{model.shape.name} has no chat template, so it cannot follow a sentence. Train it from --data.")
     method = _choose_method(model, method, device)
     layers = layers or list(range(1, model.shape.blocks))
-    student = _student(model, device) if method == "distill" else None  # first, so that it fails early
+    student = in_pytorch(model, device) if method == "distill" else None  # first, so that it fails early
 
     everyday = cycle(teacher.material()["questions"])
     own = cycle(recipe.questions) if recipe.questions else everyday
@@ -90,6 +90,8 @@ def _obstacle(model: Model, device: str | None) -> str | None:
         return 'distill, which is stronger, needs PyTorch (pip install ".[train]")'
     from ..pytorch import loading
 
+    if model.weights.adapters.chosen:
+        return "distill cannot use a LoRA adapter"
     if model.checkpoint is None and len(shard_names(str(model.weights.path))) > 1:
         return "transformers cannot load a split GGUF"
     if model.checkpoint is None and not loading.reads_gguf(model.shape.architecture):
@@ -104,13 +106,15 @@ def _obstacle(model: Model, device: str | None) -> str | None:
     return None
 
 
-def _student(model: Backend, device: str | None) -> "TorchModel":
+def in_pytorch(model: Backend, device: str | None) -> "TorchModel":
     from ..pytorch.backend import TorchModel
     from ..pytorch.loading import load_twin
 
     if isinstance(model, TorchModel):
         return model
     assert isinstance(model, Model)
+    if model.weights.adapters.chosen:
+        raise Error("PyTorch's copy of the model would lack its LoRA adapter. Leave out --lora, or use --method quick.")
     path = model.weights.path
     return TorchModel(load_twin(path, model.checkpoint, device, Tensors(path).read), model.tokenizer, model.shape.name)
 
@@ -119,5 +123,5 @@ def _typical_sizes(model: Backend, lessons: Sequence[Lesson], layers: list[int])
     """Of one unit of each layer's output, in a reply."""
     texts = [[*lesson.prompt, *lesson.reply[:16]] for lesson in lessons[:GROUP]]
     replies = Reads.spans([len(lesson.prompt) for lesson in lessons[:GROUP]], list(map(len, texts)), 0)
-    hidden = model.capture(texts, Reads.of(replies.text, replies.position, np.arange(len(replies.text))), layers)
+    hidden = model.capture(texts, replies.apart(), layers)
     return np.median(np.sqrt((hidden**2).mean(-1)), axis=0)

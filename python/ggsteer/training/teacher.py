@@ -30,6 +30,7 @@ from .recipes import Recipe
 from .text_checks import words
 
 GROUP = 4  # neighbouring questions share a system prompt and earlier turns, which are then evaluated once
+NEUTRAL = "Answer as you normally would."
 _REPLY_TOKENS = 44
 _OPENING_TOKENS = range(5, 17)
 _EARLIEST_END = 24
@@ -54,7 +55,11 @@ def material() -> dict[str, Any]:
 
 @cache
 def _everyday_words() -> set[str]:
-    return {word for word in words(str(material())) if len(word) > 1 or word == "i"}
+    return {
+        word
+        for word in words(str([material()[key] for key in ("questions", "checks", "systems", "turns")]))
+        if len(word) > 1 or word == "i"
+    }
 
 
 @dataclass(frozen=True)

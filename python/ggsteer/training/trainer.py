@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Backend
-from ..contrast.datasets import Columns, examples_of, load_examples
+from ..contrast.datasets import as_examples
 from ..contrast.encoding import Read, encode
 from ..contrast.examples import Examples
 from ..contrast.extraction import Extraction, extract
@@ -42,10 +42,7 @@ def train(
     A sentence is trained by "distill" or "quick", for a time in proportion to `effort`. A data set is trained by
     "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw` applies no template.
     """
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise Error(f"A seed is a whole number from 0 to {2**32 - 1}, not {seed!r}.")
-    if not 0.1 <= finite(effort, "Effort") <= 50:
-        raise Error(f"Effort goes from 0.1 to 50, not {effort:g}.")
+    check_settings(seed, effort)
     if against is not None and not isinstance(subject, str):
         raise Error("`against` is the opposite of a sentence. A data set or a recipe holds both sides itself.")
     chosen = None if layers is None else sorted(set(model.shape.layers(layers)))
@@ -55,13 +52,19 @@ def train(
         vector = from_sentence(model, recipe, method, chosen, effort, seed, device)
         return calibration.calibrate(model, vector, recipe=recipe) if calibrate else vector
 
-    if not isinstance(subject, Examples):
-        subject = load_examples(subject) if isinstance(subject, os.PathLike) else examples_of(subject, Columns())
+    subject = as_examples(subject)
     extraction = extract(model, subject, method or "mean", layers=chosen, read=read, raw=raw, seed=seed)
     _report_separation(extraction)
     if not calibrate:
         return extraction.vector
     return calibration.calibrate(model, extraction.vector, layers=chosen, benefit=_closeness(model, subject, raw))
+
+
+def check_settings(seed: int, effort: float = 1.0) -> None:
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise Error(f"A seed is a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    if not 0.1 <= finite(effort, "Effort") <= 50:
+        raise Error(f"Effort goes from 0.1 to 50, not {effort:g}.")
 
 
 def _report_separation(extraction: Extraction) -> None:
@@ -80,7 +83,7 @@ def _closeness(model: Backend, examples: Examples, raw: bool) -> Callable[[Vecto
     picks = np.linspace(0, min(len(examples.positive), len(examples.negative)) - 1, _COMPARED_PAIRS).astype(int)
     few = Examples.of_pairs((examples.positive[i], examples.negative[i]) for i in sorted(set(picks)))
     with warnings.catch_warnings(action="ignore"):  # the same texts were just warned about
-        texts = encode(model.tokenizer, few, "last", raw).texts
+        texts = encode(model.tokenizer, few.both, "last", raw).texts
     positive, negative = texts[: len(texts) // 2], texts[len(texts) // 2 :]
     any_token = [[0]] * len(positive)
     goal = np.concatenate(list(model.logits(positive, any_token)))

@@ -64,8 +64,7 @@ class Trials:
         return float(np.mean([(a - b).sum() for a, b in zip(with_sentence, without, strict=True)]))
 
     def text(self, reply: Tokens) -> str:
-        tokenizer = self._model.tokenizer
-        return tokenizer.decode(token for token in reply if not tokenizer.is_control(token))
+        return self._model.tokenizer.spoken(reply)
 
     def _prompt(self, question: str) -> Tokens:
         tokenizer = self._model.tokenizer

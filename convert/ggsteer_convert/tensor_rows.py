@@ -1,0 +1,75 @@
+"""Rows of the tensors in a .safetensors or .npz file, without reading the rest."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from . import Array, Error
+from .files import first_bytes
+
+_BLOCK_VALUES = 2**24
+
+
+class TensorRows:
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path = path
+        self._is_archive = first_bytes(path, kind).startswith(b"PK")
+        self.shapes: dict[str, tuple[int, ...]]
+        with self._opened() as file:
+            if self._is_archive:
+                self.shapes = {name.removesuffix(".npy"): _header(file.open(name))[0] for name in file.namelist()}
+            else:
+                self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+    def whole(self, name: str) -> Array:
+        return np.concatenate([rows for _, rows in self.blocks(name)])
+
+    def blocks(self, name: str) -> Iterator[tuple[slice, Array]]:
+        """All rows in float32, some at a time."""
+        count, *rest = self.shapes[name]
+        step = max(1, _BLOCK_VALUES // math.prod(rest))
+        spans = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        return zip(spans, self._read(name, spans), strict=True)
+
+    def rows(self, name: str, wanted: list[int]) -> Array:
+        distinct, places = np.unique(wanted, return_inverse=True)
+        return np.concatenate(list(self._read(name, [slice(row, row + 1) for row in distinct.tolist()])))[places]
+
+    def _read(self, name: str, spans: list[slice]) -> Iterator[Array]:
+        if not self._is_archive:
+            for span in spans:
+                with self._opened() as file:  # for each span, so that mapped pages do not pile up
+                    rows = file.get_slice(name)[span]
+                yield rows.astype(np.float32, copy=False)
+            return
+        with self._opened() as file, file.open(f"{name}.npy") as member:
+            shape, in_columns, dtype = _header(member)
+            start, row_bytes = member.tell(), math.prod(shape[1:]) * dtype.itemsize
+            whole = np.frombuffer(member.read(), dtype).reshape(shape, order="F") if in_columns else None
+            for span in spans:
+                if whole is not None:
+                    yield whole[span].astype(np.float32)
+                    continue
+                member.seek(start + span.start * row_bytes)
+                rows = np.frombuffer(member.read((span.stop - span.start) * row_bytes), dtype)
+                yield rows.reshape(span.stop - span.start, *shape[1:]).astype(np.float32, copy=False)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with zipfile.ZipFile(self.path) if self._is_archive else safe_open(self.path, "np") as file:
+                yield file
+        except (SafetensorError, zipfile.BadZipFile, ValueError, EOFError, KeyError) as fault:
+            raise Error(f"{self.path} is cut short or damaged ({fault}). Download it again.") from fault
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    is_old = np.lib.format.read_magic(member) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(member)

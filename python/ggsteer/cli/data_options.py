@@ -1,0 +1,22 @@
+"""The options that name a data set, for the commands that train from one."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..contrast.datasets import Columns
+
+
+def add(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("data sets (.json, .jsonl, .csv, .tsv, .txt)")
+    group.add_argument("--data", type=Path, metavar="FILE", help="pairs, labelled rows, or the positive side")
+    group.add_argument("--against-data", type=Path, metavar="FILE", help="the negative side")
+    for column in fields(Columns):
+        flag = "--positive-label" if column.name == "positive_label" else f"--{column.name}-column"
+        group.add_argument(flag, dest=f"column_{column.name}", metavar="NAME")
+    return group
+
+
+def columns(arguments: Namespace) -> Columns:
+    return Columns(**{column.name: getattr(arguments, f"column_{column.name}") for column in fields(Columns)})

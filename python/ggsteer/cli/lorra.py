@@ -1,0 +1,35 @@
+"""Train a LoRA adapter on a contrast between two sentences, as Representation Engineering's LoRRA does.
+
+ggsteer lorra "Give a truthful answer." --against "Give an untruthful answer." -o truthful.gguf
+ggsteer chat --lora truthful.gguf:0.8
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from ..progress import note
+from ..vector import parse_layers
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("sentence", help="the behaviour, as you would put it in a prompt")
+    parser.add_argument("--against", metavar="SENTENCE", help="its opposite; ordinary answers by default")
+    options.add_output(parser, "where to write the adapter")
+    parser.add_argument("--strength", type=float, default=5.0, metavar="X", help="of the contrast (%(default)s)")
+    parser.add_argument("--layers", metavar="A-B", help="whose outputs are fitted; some in the middle by default")
+    parser.add_argument("--rank", type=int, default=8, metavar="N", help="(%(default)s)")
+    parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="2 takes twice as long, 0.5 half")
+    parser.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--device", help="PyTorch's: cpu, cuda, mps or auto")
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from ..training.lorra import train_lorra
+
+    options.check_output(arguments.output, arguments.model)
+    layers = parse_layers(arguments.layers) if arguments.layers else None
+    settings = {name: getattr(arguments, name) for name in ("strength", "rank", "effort", "seed", "device")}
+    with options.load_model(arguments) as model:
+        train_lorra(model, arguments.sentence, arguments.against, layers=layers, **settings).save(arguments.output)
+    note(f"Wrote {arguments.output}. Run it with --lora, here or in llama.cpp.")

@@ -1,0 +1,42 @@
+"""Serve the model to OpenAI clients, with steering for each request, and a page with dials.
+
+ggsteer serve
+ggsteer serve --vector my-vector.gguf --probe true.gguf --lens lens.gguf --port 8000
+"""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..errors import require_extra
+from . import options
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="any but this machine's own needs a key (%(default)s)")
+    parser.add_argument("--port", type=int, default=8080, help="(%(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="that clients must send; or set GGSTEER_API_KEY")
+    for flags, kind in [(["--vector", "--steer"], "vector"), (["--probe"], "probe")]:
+        meaning = f"offer this {kind} too, under its file's name; may be repeated"
+        parser.add_argument(*flags, action="append", default=[], metavar="FILE", help=meaning)
+    parser.add_argument("--lens", type=Path, metavar="FILE", help="a tuned lens for the page")
+    parser.add_argument("-np", "--parallel", type=int, metavar="N", help="replies in one batch (32)")
+    parser.add_argument("--queue", type=int, default=64, metavar="N", help="replies that may wait (%(default)s)")
+    options.add_model(parser)
+    parser.set_defaults(ctx_size=8192)
+
+
+def run(arguments: Namespace) -> None:
+    require_extra("serve", "serve")
+    from ..reading.lens import Lens
+    from ..server.app import create_app
+    from ..server.catalogue import Catalogue
+    from ..server.listening import listen, serve
+
+    key = arguments.api_key or os.environ.get("GGSTEER_API_KEY") or None
+    with listen(arguments.host, arguments.port, key) as socket, options.load_model(arguments) as model:
+        catalogue = Catalogue(model, arguments.vector, arguments.probe)
+        serve(
+            create_app(model, catalogue, Lens.load(arguments.lens) if arguments.lens else Lens(), key, arguments.queue),
+            socket,
+        )

@@ -1,0 +1,55 @@
+"""The options that read a reply while it is written, for `run` and `chat`."""
+
+from argparse import ArgumentParser, Namespace, _ArgumentGroup
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from ..lookup import Lookup
+from ..steering import Monitor, Reading
+from .output import say
+from .painting import painted
+
+if TYPE_CHECKING:
+    from ..runtime.generation import Stream
+    from ..runtime.model import Model
+
+
+def add(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the reply (PROBE is a name or a file; VECTOR[@LAYER] will do as well)")
+    for flag, meaning in [
+        ("--watch", "colour each token by its score"),
+        ("--monitor", "also say when it fires"),
+        ("--stop-on", "also end the reply when it fires"),
+    ]:
+        group.add_argument(flag, action="append", default=[], metavar="PROBE", help=meaning)
+    add_rate(group)
+
+
+def add_rate(parser: ArgumentParser | _ArgumentGroup) -> None:
+    parser.add_argument(
+        "--false-alarms", type=float, default=0.05, metavar="RATE", help="on ordinary text (%(default)s)"
+    )
+
+
+class Watcher:
+    def __init__(self, arguments: Namespace, model: "Model") -> None:
+        lookup = Lookup(model)
+        self._names = arguments.watch + arguments.monitor + arguments.stop_on
+        self.readings: list[Reading] = list(map(lookup.reading, arguments.watch))
+        for names, stop in [(arguments.monitor, False), (arguments.stop_on, True)]:
+            for name in names:
+                from ..reading.monitoring import monitor
+
+                self.readings.append(monitor(model, lookup.reading(name), arguments.false_alarms, stop=stop))
+
+    def show(self, stream: "Stream") -> None:
+        for token in stream:
+            print(painted(token.text, token.readings), end="", flush=True)
+
+    def report(self, stream: "Stream") -> None:
+        reply = stream.reply
+        for index, (name, reading, alarm) in enumerate(zip(self._names, self.readings, reply.alarms, strict=True)):
+            if alarm is not None and isinstance(reading, Monitor):
+                say(f"({name} fired at token {alarm + 1}{', and stopped the reply' * reading.stop}.)")
+            elif reply.tokens and not isinstance(reading, Monitor):
+                say(f"({name}: {fmean(token.readings[index] for token in reply.tokens):+.2f} on average.)")

@@ -1,0 +1,126 @@
+"""From a name or a path to a vector, a probe or a shift of words, for one model."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from ggsteer_convert.files import gguf_kind, user_path
+
+from . import cache
+from .backend import Backend
+from .errors import Error, is_installed
+from .progress import note
+from .reading import probe_library
+from .reading.probe import Probe
+from .steering import Reading, Shift
+from .training import recipes
+from .training.recipes import Recipe
+from .vector import Vector
+
+if TYPE_CHECKING:
+    from .reading.words import Geometry
+    from .runtime.model import Model
+
+WORDS = "words:"
+Stored = TypeVar("Stored", Vector, Probe)
+
+
+def is_file(text: str) -> bool:
+    return user_path(text).is_file()
+
+
+def find_probe(name_or_path: str, model: Backend) -> Probe:
+    """A probe's file, or one of the library: bundled for this model, or else trained once."""
+    return Lookup(model).probe(name_or_path)
+
+
+class Lookup:
+    """A file comes before the library's entry of the same name."""
+
+    def __init__(self, model: Backend) -> None:
+        self.model = model
+
+    def is_file(self, text: str) -> bool:
+        return is_file(text)
+
+    def vector(self, source: str, layer: int | None = None) -> Vector:
+        """A vector's file, or a recipe: its bundled vector if there is one for this model, else trained once."""
+        path = user_path(source)
+        in_library = not path.is_file() and source.casefold() in recipes.library()
+        if not in_library and path.suffix.lower() != ".toml":
+            if not path.exists() and not path.suffix:
+                raise Error(f"{source!r} is neither a file nor in the library: {', '.join(recipes.library())}.")
+            return Vector.load(path, layer, self.model.shape.blocks)
+        if in_library and (ready := self.ready_vector(source.casefold())):
+            return ready
+        from .training.trainer import train
+
+        recipe = Recipe.load(source if in_library else path)
+        return self._made_once(Vector.load, path.stem.casefold(), recipe, lambda: train(self.model, recipe))
+
+    def ready_vector(self, name: str) -> Vector | None:
+        """One of the library, if it needs no training."""
+        if bundled := self._own(map(Vector.load, recipes.bundled(name))):
+            return bundled
+        trained = self._cached(name, Recipe.load(name))
+        return Vector.load(trained) if trained.exists() else None
+
+    def probe(self, source: str) -> Probe:
+        name = source.casefold()
+        if self.is_file(source) or user_path(source).suffix:
+            probe = Probe.load(source)
+            self.model.shape.check_reading(probe, "probe")
+            return probe
+        if name not in probe_library.names():
+            raise Error(f"{source!r} is neither a file nor a probe of the library: {', '.join(probe_library.names())}.")
+        return self._own(map(Probe.load, probe_library.bundled(name))) or self._made_once(
+            Probe.load, name, probe_library.examples(name), lambda: probe_library.train(self.model, name)
+        )
+
+    def reading(self, spec: str) -> Reading:
+        """PROBE_OR_VECTOR[@LAYER]: the probe's score, or the projection onto the vector's direction."""
+        match = re.fullmatch(r"(.+)@(\d{1,4})", spec)
+        source, layer = (match[1], int(match[2])) if match and not self.is_file(spec) else (spec, None)
+        if self.is_probe(source):
+            return self.probe(source).at(layer)
+        vector = self.vector(source)
+        self.model.shape.check(vector)
+        return Reading.along(vector, layer)
+
+    def is_probe(self, source: str) -> bool:
+        if self.is_file(source):
+            return gguf_kind(user_path(source)) == "probe"
+        return source.casefold() in probe_library.names()
+
+    def shift(self, source: str) -> Shift:
+        return self._geometry.shift(self._geometry.concept(source))
+
+    @cached_property
+    def _geometry(self) -> "Geometry":
+        from .reading.words import Geometry
+
+        if not hasattr(self.model, "weights"):
+            raise Error("A shift of words needs a GGUF model.")
+        return Geometry(cast("Model", self.model))
+
+    def _own(self, bundled: Iterable[Stored]) -> Stored | None:
+        return next((each for each in bundled if each.facts.model_id == self.model.shape.identity), None)
+
+    def _cached(self, name: str, subject: object) -> Path:
+        shape, adapted = self.model.shape, getattr(self.model, "stamp", ())[2:]
+        return cache.path(
+            "trained", f"{name}-{cache.digest((subject, shape.identity, shape, adapted, is_installed('train')))}.gguf"
+        )
+
+    def _made_once(
+        self, load: Callable[[Path], Stored], name: str, subject: object, train: Callable[[], Stored]
+    ) -> Stored:
+        file = self._cached(name, subject)
+
+        def make() -> None:
+            note(f"Training {name} for {self.model.shape.name}, once.")
+            train().save(file)
+
+        return load(cache.made(file, make))

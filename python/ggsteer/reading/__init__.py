@@ -1,0 +1,1 @@
+"""Reading a model: probes, lenses, sparse-autoencoder features and word geometry."""

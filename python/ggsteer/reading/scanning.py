@@ -1,0 +1,103 @@
+"""Scoring texts with probes: token by token, or one answer against another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from ..backend import Backend, Reads
+from ..contrast.encoding import Read, encode, rendered
+from ..contrast.examples import Example, exchange
+from ..errors import Error
+from ..prefix_tree import common_length
+from ..runtime.model import Model
+from ..steering import Reading, Steer
+from ..tokenizer import Tokens, conversation
+from .probe import Framing, Probe
+
+
+@dataclass(frozen=True)
+class Scan:
+    score: float  # of the whole text, read as the probe was trained to
+    tokens: list[str]
+    scores: Array  # one for each token
+
+
+@dataclass(frozen=True)
+class Framed:
+    """A text among the tokens of its frame."""
+
+    tokens: Tokens
+    own: slice
+    reply: slice  # what a probe averages
+
+    @classmethod
+    def of(cls, model: Backend, framing: Framing, text: Example) -> "Framed":
+        tokenizer, example = model.tokenizer, framing.around(text)
+        said = conversation(text)[-1]["content"]
+        if not said.strip():
+            raise Error("There is no text to scan.")
+        encoded = encode(tokenizer, [example], "reply", framing.raw)
+        whole = rendered(tokenizer, example, framing.raw)[0]
+        said = next((each for each in (said, tokenizer.as_text(said)) if each in whole), said.strip())
+        start = max(whole.rfind(said), 0)
+        before, through = (tokenizer.encode(whole[:end]) for end in (start, start + len(said)))
+        tokens = encoded.texts[0]
+        return cls(tokens, slice(common_length(before, tokens), len(through)), slice(int(encoded.starts[0]), None))
+
+
+def scan(model: Model, probe: Probe, text: Example, steer: Steer = None) -> Scan:
+    """Of a text, or of the last message of a conversation."""
+    return scan_many(model, [probe], text, steer)[0]
+
+
+def scan_many(model: Model, probes: Sequence[Probe], text: Example, steer: Steer = None) -> list[Scan]:
+    """Probes that frame their texts alike share one run of the model, which ends at the deepest of their layers."""
+    scans: dict[Probe, Scan] = {}
+    for framing in dict.fromkeys(probe.framing for probe in probes):
+        alike = [probe for probe in probes if probe.framing == framing]
+        framed = Framed.of(model, framing, text)
+        texts = model.tokenizer.texts(framed.tokens[framed.own])
+        for probe, scores in zip(alike, _read(model, alike, framed.tokens, steer).T, strict=True):
+            whole = scores[-1] if probe.read == "last" else scores[framed.reply].mean()
+            scans[probe] = Scan(float(whole), texts, scores[framed.own])
+    return [scans[probe] for probe in probes]
+
+
+def score(model: Backend, probe: Probe, texts: Sequence[Example]) -> Array:
+    """One score for each text or conversation. What they have in common is evaluated once."""
+    if isinstance(texts, str) or not texts:
+        raise Error("Give a list of texts to score.")
+    model.shape.check_reading(probe, "probe")
+    return summaries(model, texts, probe.layer, probe.framing, probe.read) @ probe.direction + probe.bias
+
+
+def summaries(model: Backend, texts: Sequence[Example], layer: int, framing: Framing, read: Read) -> Array:
+    """What a probe reads of each text, [texts, width]."""
+    encoded = encode(model.tokenizer, list(map(framing.around, texts)), read, framing.raw)
+    reads = Reads.spans(encoded.starts, encoded.stops, np.arange(len(texts)))
+    return model.capture(encoded.texts, reads, [layer])[:, 0]
+
+
+def choose(model: Backend, probe: Probe, question: str, answers: Sequence[str]) -> list[tuple[str, float]]:
+    """The answers with their scores, the highest first."""
+    if isinstance(answers, str) or len(answers) < 2:
+        raise Error("Give at least two answers to choose among.")
+    texts = [f"{question} {a}" if probe.framing.amount_of else exchange(question, a) for a in answers]
+    return sorted(zip(answers, score(model, probe, texts).tolist(), strict=True), key=lambda pair: -pair[1])
+
+
+def _read(model: Model, readings: Sequence[Reading], tokens: Tokens, steer: Steer) -> Array:
+    """[tokens, readings]"""
+    for reading in readings:
+        model.shape.check_reading(reading, "probe")
+    layers = sorted({reading.layer for reading in readings})
+
+    def project(hidden: Array) -> Array:
+        # einsum, because BLAS would leave its threads spinning against llama.cpp's in the next pass.
+        columns = [np.einsum("tw,w->t", hidden[:, layers.index(r.layer)], r.direction) + r.bias for r in readings]
+        return np.stack(columns, 1)
+
+    return model.trace(tokens, layers, steer, project)

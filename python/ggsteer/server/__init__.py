@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server on the one generation loop, and its page."""

@@ -1,0 +1,74 @@
+"""Training new vectors while serving, one at a time."""
+
+import threading
+from dataclasses import dataclass, field
+from itertools import count
+
+from .. import cache, progress
+from ..errors import Error, collected_warnings
+from ..training.recipes import Recipe
+from ..training.trainer import train
+from ..vector import Vector
+from .catalogue import Catalogue, slug
+from .faults import Refusal
+
+MOST_DIALS = 100
+
+
+@dataclass
+class Dial:
+    name: str
+    sentence: str
+    status: str = "training"  # then "ready" or "failed"
+    stage: str = "Starting"
+    progress: float = 0.0  # of the stage
+    error: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Dials:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._thread: threading.Thread | None = None
+        self._closing = False
+        self.started: dict[str, Dial] = {}
+        # Those of earlier runs, since minutes of training should outlast a restart.
+        self._folder = cache.path("dials", cache.digest((catalogue.model.shape, catalogue.model.shape.identity)))
+        for file in sorted(self._folder.glob("*.gguf")):
+            catalogue.vectors.setdefault(file.stem, Vector.load(file))
+
+    def start(self, recipe: Recipe, name: str | None, effort: float) -> Dial:
+        if any(dial.status == "training" for dial in self.started.values()):
+            raise Refusal(429, "Another dial is being trained. Try again when it is done.", code="training_busy")
+        if max(len(self.started), len(list(self._folder.glob("*.gguf")))) >= MOST_DIALS:
+            raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. Delete some from ggsteer's cache.")
+        stem = slug(name or " ".join(recipe.sentence.split()[:5]))[:40].strip("-.") or "dial"
+        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        dial = Dial(next(each for each in names if each not in self._catalogue.vectors), recipe.sentence)
+        self.started[dial.name] = dial
+        self._thread = threading.Thread(target=self._train, args=(dial, recipe, effort), name="dial")
+        self._thread.start()
+        return dial
+
+    def close(self) -> None:
+        self._closing = True
+        if self._thread:
+            self._thread.join()
+
+    def _train(self, dial: Dial, recipe: Recipe, effort: float) -> None:
+        def report(stage: str, done: float) -> None:
+            if self._closing:
+                raise Error("The server is stopping.")
+            if stage != "Reading":  # a moment's work inside the other stages
+                dial.stage, dial.progress = stage, done
+
+        progress.listener.set(report)
+        collected_warnings.set(dial.notes)
+        try:
+            vector = train(self._catalogue.model, recipe, effort=effort)
+            file = self._folder / f"{dial.name}.gguf"
+            cache.made(file, lambda: vector.save(file))
+            self._catalogue.vectors = {**self._catalogue.vectors, dial.name: vector}
+            dial.status = "ready"
+        except Exception as fault:  # the client is waiting to hear how it ended
+            dial.status, dial.error = "failed", str(fault)

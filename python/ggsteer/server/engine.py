@@ -1,0 +1,120 @@
+"""The thread that steps the generation loop for all requests."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from ..runtime.generation import Generation
+from ..runtime.model import Model
+from .faults import Refusal
+
+Build = Callable[[], list[Generation]]
+
+
+class Ticket:
+    """One request's replies. The engine's thread writes them, and the request's task reads."""
+
+    def __init__(self, build: Build, count: int, streams: bool) -> None:
+        self.build = build
+        self.count = count
+        self.jobs: list[Generation] = []
+        self.started: Future[None] = Future()
+        self.abandoned = False
+        self._streams = streams
+        self._seen = 0
+        self._changed = asyncio.Event()
+        self._event_loop = asyncio.get_running_loop()
+
+    @property
+    def finished(self) -> bool:
+        return all(job.finished for job in self.jobs)
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yields when there is more to read, and a last time when all replies have ended."""
+        while True:
+            self._changed.clear()
+            finished = self.finished
+            yield
+            if finished:
+                return
+            await self._changed.wait()
+
+    def notify(self, finished: bool) -> None:
+        written = sum(len(job.written) + job.finished for job in self.jobs)
+        if finished or (self._streams and written != self._seen):
+            self._seen = written
+            with suppress(RuntimeError):  # the server has stopped
+                self._event_loop.call_soon_threadsafe(self._changed.set)
+
+
+class Engine:
+    """Jobs are built in its thread too, between steps, so that no request has to win the model's lock from it."""
+
+    def __init__(self, model: Model, waiting: int) -> None:
+        self._loop = model.loop
+        self._capacity = model.parallel + waiting
+        self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._tickets: set[Ticket] = set()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def replies(self) -> int:
+        """Being written or waiting."""
+        return sum(ticket.count for ticket in self._tickets)
+
+    async def start(self, build: Build, count: int, streams: bool) -> Ticket:
+        """The caller must `release` the ticket."""
+        if self.replies + count > self._capacity:
+            raise Refusal(429, f"The server is busy with {self.replies} replies. Try again shortly.", code="queue_full")
+        ticket = Ticket(build, count, streams)
+        self._tickets.add(ticket)
+        self._arrivals.put(ticket)
+        try:
+            await asyncio.shield(asyncio.wrap_future(ticket.started))
+        except BaseException:
+            self.release(ticket)
+            raise
+        return ticket
+
+    def release(self, ticket: Ticket) -> None:
+        ticket.abandoned = True
+        self._tickets.discard(ticket)
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        running: list[Ticket] = []
+        while True:
+            while not running or not self._arrivals.empty():
+                if (arrival := self._arrivals.get()) is None:
+                    return
+                running += self._admit(arrival)
+            try:
+                self._loop.step()
+            except Exception as fault:  # this thread must outlive any one request
+                for job in (job for ticket in running for job in ticket.jobs):
+                    job.fail(fault)
+            running = [ticket for ticket in running if self._goes_on(ticket)]
+
+    def _admit(self, ticket: Ticket) -> list[Ticket]:
+        try:
+            ticket.jobs = ticket.build()
+            self._loop.add(ticket.jobs)
+        except Exception as fault:
+            ticket.started.set_exception(fault)
+            return []
+        ticket.started.set_result(None)
+        return [ticket]
+
+    def _goes_on(self, ticket: Ticket) -> bool:
+        for job in ticket.jobs if ticket.abandoned else ():
+            job.finished = True
+        finished = ticket.finished
+        ticket.notify(finished)
+        return not finished

@@ -1,0 +1,76 @@
+"""From a request's fields to the library's rules, readings and sampling options."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .. import specs
+from ..reading.monitoring import monitor
+from ..runtime.model import Model
+from ..sampling import Sampling, with_defaults
+from ..steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
+from .bodies import Chat, Completion, ContrastBody, Generating, MonitorBody, RuleBody, Steered
+from .catalogue import Catalogue
+from .faults import Refusal
+
+_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "frequency_penalty", "presence_penalty"}
+
+
+def steering(body: Steered, model: Model, catalogue: Catalogue) -> list[Part]:
+    base, *named = re.split(r"(?<![:=<>])(?<!\de)\+", body.model)  # but not the sign of a number
+    if base.casefold() not in ("default", model.shape.name.casefold()):
+        message = f"There is no model {base!r}. Ask for 'default', or with steering 'default+NAME:STRENGTH'."
+        raise Refusal(404, message, "model", "model_not_found")
+    parts = [_part(part, catalogue) for part in [*named, *body.steer]]
+    if isinstance(body, Generating) and body.logit_bias:
+        bias = np.zeros(model.weights.vocabulary_size, np.float32)
+        for token, change in body.logit_bias.items():
+            model.tokenizer.check(token)
+            bias[token] = change
+        parts.append(Shift(bias))
+    return parts
+
+
+def _part(part: str | RuleBody | ContrastBody, catalogue: Catalogue) -> Part:
+    if isinstance(part, str):
+        return specs.parse(part, catalogue)
+    if isinstance(part, ContrastBody):
+        return Contrast(**part.model_dump())
+    vector, gate = catalogue.vector(part.vector), part.gate
+    return Rule(
+        vector.only(part.layers) if part.layers else vector,
+        part.strength,
+        operator=part.operator or ("remove" if vector.facts.operator else "add"),
+        value=part.value,
+        keep_norm=part.keep_norm,
+        when=part.when if isinstance(part.when, str) else When(**part.when.model_dump(exclude_none=True)),
+        gate=Gate(catalogue.reading(gate.reading), gate.threshold, below=gate.below, latch=gate.latch)
+        if gate
+        else None,
+    )
+
+
+def reading(entry: str | MonitorBody, model: Model, catalogue: Catalogue) -> Reading:
+    if isinstance(entry, str):
+        return catalogue.reading(entry)
+    probe = catalogue.reading(entry.probe)
+    if entry.threshold is None:
+        return monitor(model, probe, round(entry.false_alarms, 2), stop=entry.stop)
+    return Monitor(probe.layer, probe.direction, probe.bias, threshold=entry.threshold, stop=entry.stop)
+
+
+def sampling(body: Chat | Completion) -> Sampling:
+    options: Any = body.model_dump(include=_SAME_NAMES | {"seed", "stop"}, exclude_none=True)
+    options.update(ignore_end=body.ignore_eos, max_tokens=body.max_tokens)
+    if isinstance(body, Chat):
+        options["logprobs"] = body.top_logprobs if body.logprobs else None
+        if body.max_completion_tokens is not None:
+            options["max_tokens"] = body.max_completion_tokens
+    else:
+        options["logprobs"] = body.logprobs
+    if options["max_tokens"] is None:
+        del options["max_tokens"]
+    if body.response_format.type != "text":
+        options["json_schema"] = body.response_format.json_schema.schema_
+    return with_defaults(options)
