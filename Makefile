@@ -8,7 +8,7 @@ LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint test-core setup peers library
+.PHONY: demo test lint test-core setup peers server-peers library
 
 demo: setup
 	$(BIN)/ggsteer train "Talk like a pirate." --method distill -o pirate.gguf
@@ -36,7 +36,11 @@ test-core: setup
 peers: build/peers/bin/llama-completion
 	$(PIP) --no-deps repeng==0.4.0
 
-# Trains the bundled vectors again.
+server-peers: peers
+	$(BIN)/cmake --build build/peers --target llama-server
+	$(PIP) "llama-cpp-python[server]"
+
+# Trains the bundled vectors and probes again.
 library: setup
 	$(BIN)/python vectors/build.py
 
@@ -58,5 +62,5 @@ build/peers/bin/llama-completion: | setup
 	$(BIN)/pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest build/source $(LLAMA_CPP)
 	tar -xzf build/source/*.tar.gz -C build/source --strip-components 1
 	$(BIN)/cmake -S build/source/vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
-		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
+		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
 	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ggsteer.contrast.examples import Examples
+from ggsteer.evaluation.statistics import Estimate
 from ggsteer.tokenizer import Tokenizer
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,3 +56,11 @@ def in_turns(actions: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     """Each action's time in each round. They take turns, so that a drift in the machine's speed hits them all."""
     times = np.array([[seconds(action) for action in actions.values()] for _ in range(rounds)])
     return dict(zip(actions, times.T, strict=True))
+
+
+def spelled(estimate: Estimate) -> str:
+    return f"{estimate['value']:.1%} ({estimate['low']:.0%}–{estimate['high']:.0%})"
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

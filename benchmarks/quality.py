@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import ggsteer
-from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems
+from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, spelled
 from ggsteer import Vector, cache, training
 from ggsteer.cache import remembered
 from ggsteer.contrast.examples import Examples, exchange
@@ -173,9 +173,7 @@ def print_table(rows: dict[str, dict[str, np.ndarray]]) -> None:
     print("\n| | " + " | ".join(columns) + " |\n" + "| --- " * (len(columns) + 1) + "|")
     for name, row in rows.items():
         print(f"| {name} | " + " | ".join(f"{outcomes.mean():.0%}" for outcomes in row.values()) + " |")
-    print(
-        "| all | " + " | ".join(f"{m['value']:.1%} ({m['low']:.0%}–{m['high']:.0%})" for m in means) + " |", flush=True
-    )
+    print("| all | " + " | ".join(map(spelled, means)) + " |", flush=True)
 
 
 def main() -> None:

@@ -24,9 +24,9 @@ _FEWEST_TOKENS, _MOST_TOKENS = 256, 2**22
 _WRITTEN_TOKENS = 96
 _LONGEST_TEXT = 512
 _HELD_OUT_TOKENS = 384
-_RIDGE = 0.02  # of the mean variance
+_RIDGE = 0.05  # of the mean variance
 _BATCH = 256
-_LEARNING_RATE = 0.04
+_LEARNING_RATE = 0.01
 _LIKELY, _SAMPLED = 1536, 512  # the tokens over which one step's KL is taken
 
 
