@@ -8,7 +8,7 @@ LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint test-core setup peers server-peers library
+.PHONY: demo test lint test-core test-install setup peers server-peers library
 
 demo: setup
 	$(BIN)/ggsteer train "Talk like a pirate." --method distill -o pirate.gguf
@@ -32,6 +32,10 @@ test-core: setup
 	$(BIN)/cmake --build build/core --parallel 2
 	build/core/core_tests "$(LIBLLAMA)"
 
+FROM ?= wheel
+test-install: setup
+	$(BIN)/python tests/install_outside.py $(FROM) build/wheels
+
 # Stock llama.cpp's programs and repeng, for the benchmarks and for one test.
 peers: build/peers/bin/llama-completion
 	$(PIP) --no-deps repeng==0.4.0
@@ -50,7 +54,9 @@ $(LLAMA_CPP_STAMP):
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip cmake ninja nanobind scikit-build-core
 	@echo "Compiling llama.cpp ..."
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir $(LLAMA_CPP)
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_RPC=ON $(CMAKE_ARGS)" \
+		$(BIN)/pip wheel --quiet --no-cache-dir --no-deps --wheel-dir build/wheels $(LLAMA_CPP)
+	$(PIP) build/wheels/$(subst llama-cpp-python==,llama_cpp_python-,$(LLAMA_CPP))-*.whl
 	touch $@
 
 .venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf vectors/probes/*.tsv vectors/probes/*/*.gguf)

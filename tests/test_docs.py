@@ -22,7 +22,7 @@ def test_commands_parse():
         assert parser().parse_args(command).run.__module__.startswith("ggsteer.cli.")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "steering.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, capsys):
     exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out.strip()

@@ -28,6 +28,11 @@ def test_the_last_layer_gives_the_models_logits(gguf_of, tmp_path, kind):
         assert distance(Unembedding.of(model).logits(hidden), all_logits(model, TOKENS)) < 5e-3
 
 
+def test_quantized_gpt2_whose_final_state_is_badly_rounded():
+    with ggsteer.load("openai-community/gpt2") as model:
+        assert ggsteer.look(model, "The President of the United", last=1).top[-1] == [" States"]
+
+
 def test_an_unknown_ending_is_refused(gguf_of, monkeypatch):
     with ggsteer.load(gguf_of("granite"), threads=1) as model:
         monkeypatch.setattr(model.weights, "field", lambda key: None)

@@ -120,7 +120,7 @@ def test_the_choice_of_method_is_explained(model, gguf_of, monkeypatch, caplog):
     assert "GiB" in reason(model)
     monkeypatch.setitem(errors._EXTRAS, "train", ["a_module_that_is_not_installed"])
     assert "needs PyTorch" in reason(model)
-    with pytest.raises(Error, match=r'pip install "\.\[train\]"'):
+    with pytest.raises(Error, match=r'pip install "ggsteer\[train\] @ file:'):
         ggsteer.train(model, "Be bold.", method="distill")
 
 

@@ -88,7 +88,7 @@ def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(Error, match=r"v\.gguf: No space"):
         random_vector(1).save(path)
     assert [p.read_bytes() for p in tmp_path.iterdir()] == [before]
 

@@ -53,6 +53,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as fault:
+        if fault.filename not in (None, str(partial)):  # about a file that is being read
+            raise
+        raise Error(f"Cannot write {path}: {fault.strerror or fault}. Is the disk full?") from fault
     finally:
         partial.unlink(missing_ok=True)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import Error
+from .extras import install_command
 
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # of the format before PyTorch 1.6
 
@@ -80,7 +81,7 @@ def _first_cause(fault: Exception) -> str:
 
 def _torch() -> Any:
     if not importlib.util.find_spec("torch"):
-        raise Error('It holds PyTorch tensors. In ggsteer\'s folder, run: pip install ".[train]"')
+        raise Error(f"It holds PyTorch tensors. Run: {install_command('train')}")
     import torch
 
     return torch

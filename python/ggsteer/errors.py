@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from numbers import Real
 
 from ggsteer_convert import Error
+from ggsteer_convert.extras import install_command
 
 __all__ = ["Error", "SteeringWarning", "collected_warnings", "finite", "is_installed", "require_extra", "warn"]
 
@@ -45,4 +46,4 @@ def is_installed(extra: str) -> bool:
 
 def require_extra(extra: str, purpose: str) -> None:
     if not is_installed(extra):
-        raise Error(f'{purpose} needs the {extra} extra. In ggsteer\'s folder, run: pip install ".[{extra}]"')
+        raise Error(f"{purpose} needs the {extra} extra. Run: {install_command(extra)}")

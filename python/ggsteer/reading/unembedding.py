@@ -11,7 +11,7 @@ from ..errors import Error
 from ..runtime.model import Model
 from ..runtime.tensors import Tensors
 
-_TOLERANCE = 0.15  # llama.cpp rounds the activations that meet quantized weights
+_TOLERANCE = 0.05  # of the logits' spread
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,12 @@ class Unembedding:
     def _check(self, model: Model) -> None:
         tokens = model.tokenizer.encode("It is a")
         own = next(model.logits([tokens], [[0]]))[0]
-        ours = self.logits(model.trace(tokens, [model.shape.blocks - 1])[-1, 0])
-        if ours.shape != own.shape or not np.std(ours - own) < _TOLERANCE * np.std(own):
+        hidden = model.trace(tokens, [model.shape.blocks - 1])[-1, 0]
+        ours = self.logits(hidden)
+        # llama.cpp rounds the state to 8 bits where it meets quantized weights, which shows if a few units are huge.
+        step = np.abs(self.normed(hidden)).max() / 127
+        rounding = step / 12**0.5 * np.linalg.norm(self.weight[::64], axis=1).mean()
+        if ours.shape != own.shape or not np.std(ours - own) < _TOLERANCE * np.std(own) + rounding:
             raise Error(
                 f"The {model.shape.architecture!r} architecture, or an adapter, does more after the last block than "
                 "a norm and an unembedding, so its layers cannot be read as words."

@@ -25,7 +25,7 @@ from .bodies import parse
 from .catalogue import Catalogue
 from .completions import Completing, check_size
 from .dials import Dials
-from .engine import Engine
+from .engine import Engine, in_own_thread
 from .faults import Refusal, refused
 from .guard import Guard
 
@@ -87,8 +87,8 @@ def _listings(model: Model, catalogue: Catalogue) -> APIRouter:
         return {"object": "list", "data": [entry("default"), *(entry(f"default+{name}") for name in catalogue.vectors)]}
 
     @router.get("/models/{name:path}")
-    def one_model(name: str) -> dict[str, Any]:
-        translation.steering(bodies.Steered(model=name[:400]), model, catalogue)
+    async def one_model(name: str) -> dict[str, Any]:
+        await in_own_thread(lambda: translation.steering(bodies.Steered(model=name[:400]), model, catalogue))
         return entry(name)
 
     @router.get("/vectors")
@@ -158,7 +158,7 @@ def _looking(model: Model, catalogue: Catalogue, lens: Lens) -> APIRouter:
         if places.locked():
             raise Refusal(429, "The lens is busy. Try again shortly.")
         async with places:
-            return await asyncio.to_thread(view, body)
+            return await in_own_thread(lambda: view(body))
 
     return router
 

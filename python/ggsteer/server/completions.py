@@ -14,7 +14,7 @@ from . import translation
 from .answers import Answer
 from .bodies import MOST_CHOICES, Chat, Completion
 from .catalogue import Catalogue
-from .engine import Engine
+from .engine import Engine, in_own_thread
 from .faults import Refusal
 
 _MOST_CHARACTERS_A_TOKEN = 64
@@ -45,7 +45,7 @@ class Completing(Response):
             raise Refusal(400, f"A request may ask for {MOST_CHOICES} replies at most.", "n")
         check_size(self._model, max(len(str(prompt)) for prompt in prompts))
         # A probe or a monitor may have to be trained first, which must not hold up the other replies.
-        build = await asyncio.to_thread(self._builder, prompts)
+        build = await in_own_thread(lambda: self._builder(prompts))
         ticket = await self._engine.start(build, len(prompts) * body.n, body.stream)
         try:
             answer = Answer(body, ticket, self._model.tokenizer)

@@ -4,14 +4,24 @@ import asyncio
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeVar
 
 from ..runtime.generation import Generation
 from ..runtime.model import Model
 from .faults import Refusal
 
 Build = Callable[[], list[Generation]]
+T = TypeVar("T")
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """A thread that has run the model keeps a team of OpenMP threads, and a second team slows the engine's down."""
+    passing = ThreadPoolExecutor(1)
+    done = passing.submit(work)
+    passing.shutdown(wait=False)
+    return await asyncio.wrap_future(done)
 
 
 class Ticket:
@@ -54,10 +64,11 @@ class Engine:
     """Jobs are built in its thread too, between steps, so that no request has to win the model's lock from it."""
 
     def __init__(self, model: Model, waiting: int) -> None:
-        self._loop = model.loop
         self._capacity = model.parallel + waiting
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._tickets: set[Ticket] = set()
+        with ThreadPoolExecutor(1) as passing:  # see `in_own_thread`
+            self._loop = passing.submit(lambda: model.loop).result()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ggsteer_convert import Array
+from ggsteer_convert.extras import install_command
 
 from ..backend import Backend, Reads
 from ..errors import Error, is_installed, require_extra
@@ -87,7 +88,7 @@ def _choose_method(model: Backend, method: str | None, device: str | None) -> st
 def _obstacle(model: Model, device: str | None) -> str | None:
     """Why distill cannot run, if it cannot."""
     if not is_installed("train"):
-        return 'distill, which is stronger, needs PyTorch (pip install ".[train]")'
+        return f"distill, which is stronger, needs PyTorch ({install_command('train')})"
     from ..pytorch import loading
 
     if model.weights.adapters.chosen:
