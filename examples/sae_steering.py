@@ -1,4 +1,4 @@
-"""Trains a small autoencoder on quantized GPT-2 with sparsify, finds a feature, and steers with it.
+"""Trains a small autoencoder on a quantized 135M model with sparsify, finds a feature, and steers with it.
 
 pip install eai-sparsify
 python examples/sae_steering.py FOLDER
@@ -13,16 +13,12 @@ from sparsify import SparseCoder, SparseCoderConfig
 
 import ggsteer
 
-LAYER = 6
+LAYER = 20
 TOPICS = ["food", "football", "the election", "music", "the war", "science", "money", "the weather", "school", "films"]
-OPENINGS = ["An article about {}.", "Let me tell you about {}.", "News on {}:", "My thoughts on {}:"]
-ABOUT_FOOD = [
-    "Stir the sauce and add garlic.",
-    "We ate chicken and rice.",
-    "The soup needs salt.",
-    "Bake the cheese pie.",
-]
-OTHER = ["The train left at noon.", "He signed the contract.", "It rained all week.", "She won the second match."]
+OPENINGS = ["Tell me about {}.", "Write a story about {}.", "Give me advice on {}."]
+FRAMES = ["We talked about {}.", "I really like {}.", "This book is all about {}."]
+ABOUT_FOOD = [frame.format(topic) for frame in FRAMES for topic in ("cooking", "pasta", "soup", "desserts")]
+OTHER = [frame.format(topic) for frame in FRAMES for topic in ("trains", "taxes", "the garden", "chess")]
 
 
 def activations(model: ggsteer.Model) -> torch.Tensor:
@@ -30,9 +26,9 @@ def activations(model: ggsteer.Model) -> torch.Tensor:
     prompts = [opening.format(topic) for topic in TOPICS for opening in OPENINGS]
     rows = []
     for seed in range(5):
-        replies = model.batch(prompts, raw=True, temperature=0.9, max_tokens=80, seed=seed)
-        for prompt, reply in zip(prompts, replies, strict=True):
-            rows.append(model.trace(model.tokenizer.encode(prompt + reply.text), [LAYER])[1:, 0])
+        replies = model.batch(prompts, temperature=0.9, max_tokens=80, seed=seed)
+        for reply in replies:
+            rows.append(model.trace(model.tokenizer.encode(reply.text), [LAYER])[1:, 0])
     return torch.from_numpy(np.concatenate(rows))
 
 
@@ -52,15 +48,15 @@ def train(rows: torch.Tensor) -> SparseCoder:
 
 
 def main(folder: Path) -> None:
-    model = ggsteer.load("openai-community/gpt2")
+    model = ggsteer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     if not folder.exists():
         train(activations(model)).save_to_disk(folder)
     sae = ggsteer.Sae.load(folder)
     feature = ggsteer.differing_features(model, sae, ABOUT_FOOD, OTHER)[0].feature
     print(f"feature {feature} promotes", ggsteer.promoted_words(model, sae, [feature])[feature])
     for steer in (None, ggsteer.feature_vector(sae, feature, model)):
-        print(repr(model.complete("Yesterday I went out to get", steer, seed=0, max_tokens=28).text))
+        print(repr(model.chat("Suggest something to do on Sunday.", steer, temperature=0, max_tokens=48).text))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1], f"h.{LAYER}"))
+    main(Path(sys.argv[1], f"layers.{LAYER}"))

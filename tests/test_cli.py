@@ -153,6 +153,7 @@ def test_ctrl_c_leaves_quietly(gguf_of):
 def test_help_imports_nothing_heavy():
     heavy = "{'torch', 'llama_cpp', 'sklearn', 'gguf', 'rich', 'huggingface_hub'}"
     script = (
-        f"import sys; from ggsteer.cli import parser; parser().format_help(); sys.exit(str({heavy} & set(sys.modules)))"
+        "import sys; from ggsteer.cli import _COMMANDS, parser; [parser([name]) for name in _COMMANDS.split()]; "
+        f"sys.exit(str({heavy} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "set()\n"

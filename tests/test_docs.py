@@ -19,7 +19,7 @@ def test_commands_parse():
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ggsteer ")]
     assert len(commands) > 10
     for command in commands:
-        assert parser().parse_args(command).run.__module__.startswith("ggsteer.cli.")
+        assert parser(command).parse_args(command).run.__module__.startswith("ggsteer.cli.")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

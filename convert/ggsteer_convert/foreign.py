@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
@@ -66,6 +65,8 @@ def _load(path: Path, start: bytes) -> tuple[Any, dict[str, Any]]:
             content = dict(archive)
         facts = str(content.pop(_FACTS, facts))
     elif suffix == ".safetensors":
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
         with safe_open(path, "np") as file:
             content = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  (not a dict)
             facts = (file.metadata() or {}).get(_FACTS, facts)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -27,6 +26,8 @@ class TensorRows:
                 self.shapes = {name.removesuffix(".npy"): _header(file.open(name))[0] for name in file.namelist()}
             else:
                 self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in self.shapes):
+                    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
 
     def whole(self, name: str) -> Array:
         return np.concatenate([rows for _, rows in self.blocks(name)])

@@ -28,12 +28,12 @@ class Shape:
     @cached_property
     def identity(self) -> str | None:
         """A hash of the final norm's weights, which training changes and quantizing does not."""
-        import ml_dtypes
-
         weights = self.final_norm()
         if weights is None:
             return None
-        return hashlib.sha256(weights.astype(np.float32).astype(ml_dtypes.bfloat16).tobytes()).hexdigest()[:16]
+        bits = weights.astype(np.float32).view(np.uint32)
+        bfloat16 = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to the nearest, ties to even
+        return hashlib.sha256(bfloat16.astype("<u2").tobytes()).hexdigest()[:16]
 
     def facts(self) -> Facts:
         return Facts(self.name, self.identity, self.blocks, self.architecture)

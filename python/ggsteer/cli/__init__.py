@@ -10,50 +10,15 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 from ..errors import Error, SteeringWarning
-from . import (
-    bake,
-    bench,
-    calibrate,
-    chat,
-    convert,
-    info,
-    lens,
-    library,
-    lorra,
-    probe,
-    run,
-    sae,
-    serve,
-    sweep,
-    train,
-    words,
-    worker,
-)
 from .commands import add_command
 from .output import say
 
-_COMMANDS = {
-    "train": train,
-    "run": run,
-    "chat": chat,
-    "sweep": sweep,
-    "serve": serve,
-    "calibrate": calibrate,
-    "convert": convert,
-    "bake": bake,
-    "bench": bench,
-    "probe": probe,
-    "lorra": lorra,
-    "lens": lens,
-    "sae": sae,
-    "words": words,
-    "list": library,
-    "info": info,
-    "worker": worker,
-}
+_COMMANDS = "train run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,17 +32,24 @@ class _Notes(logging.Handler):
         say(record.getMessage())
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    """Imports only the command that `argv` names. The others' summaries are the first lines of their files."""
     top = _Parser(prog="ggsteer", description="Steer and read quantized language models.")
     commands = top.add_subparsers(metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.add_options(add_command(commands, name, module))
+    for name in _COMMANDS.split():
+        if name in argv[:1]:
+            module = import_module(f".{name}", __name__)
+            module.add_options(add_command(commands, name, module))
+        else:
+            source = Path(__file__).with_name(f"{name}.py").read_text("utf-8")
+            commands.add_parser(name, help=source.partition("\n")[0].strip('"'))
     top.set_defaults(run=lambda arguments: top.print_help())
     return top
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = parser(argv).parse_args(argv)
     for stream, errors in [(sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)

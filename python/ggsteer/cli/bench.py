@@ -16,7 +16,7 @@ from ..progress import note
 from ..training.recipes import Recipe, library
 from ..vector import Vector
 from . import options
-from .output import show, show_json, show_table
+from .output import add_json, show, show_json, show_table
 
 _ALL = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
 
@@ -47,7 +47,7 @@ def add_options(parser: ArgumentParser) -> None:
         "--retention-only", action="store_true", help="skip the judges and the damage, which take most of the time"
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write an HTML report")
-    options.add_json(parser)
+    add_json(parser)
     options.add_model(parser)
 
 

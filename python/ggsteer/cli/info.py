@@ -12,21 +12,22 @@ import numpy as np
 
 from ggsteer_convert.files import gguf_kind
 
-from ..reading.probe import Probe
 from ..vector import Vector, spell_layers
-from . import options, probe
-from .output import show, show_json
+from .output import add_json, show, show_json
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
-    options.add_json(parser)
+    add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
     kind = gguf_kind(arguments.file)
     if kind == "probe":
-        probe.describe(Probe.load(arguments.file), arguments.json)
+        from ..reading.probe import Probe
+        from .probe import describe
+
+        describe(Probe.load(arguments.file), arguments.json)
     elif kind in ("lens", "adapter"):
         from ggsteer_convert.gguf_file import reading
 

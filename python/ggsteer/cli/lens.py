@@ -13,7 +13,7 @@ from ..progress import note
 from ..reading.pictures import check_picture, save_grids, visible
 from . import options, watching
 from .commands import add_actions
-from .output import show_json, show_table
+from .output import add_json, show_json, show_table
 
 if TYPE_CHECKING:
     from ..reading.lens import Lens
@@ -47,7 +47,7 @@ def add_options(parser: ArgumentParser) -> None:
     for action in (show, detect):
         action.add_argument("--lens", type=Path, metavar="FILE", help="a tuned lens; the logit lens by default")
     for action in (show, fit, detect):
-        options.add_json(action)
+        add_json(action)
         options.add_model(action)
 
 

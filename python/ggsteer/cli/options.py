@@ -145,10 +145,6 @@ def prompt(arguments: Namespace) -> str:
     return piped if arguments.raw else piped.strip()
 
 
-def add_json(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
-
-
 def add_output(parser: ArgumentParser, what: str) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)
 

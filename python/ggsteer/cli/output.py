@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from argparse import ArgumentParser
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,10 @@ def say(text: str) -> None:
 
 def show(text: str, end: str = "\n") -> None:
     print(harmless(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
 def show_json(value: Any) -> None:

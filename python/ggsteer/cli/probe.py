@@ -16,7 +16,7 @@ from ..reading.probe import Framing, Probe
 from ..vector import parse_layers
 from . import data_options, options
 from .commands import add_actions
-from .output import show, show_json, show_table
+from .output import add_json, show, show_json, show_table
 from .painting import has_colour, painted
 
 _PROBE = "a probe's file, or a name from `ggsteer probe list`"
@@ -55,7 +55,7 @@ def add_options(parser: ArgumentParser) -> None:
         roles.add_argument("--role", choices=["assistant", "user"], default="assistant", help="who says each text")
         roles.add_argument("--raw", dest="role", action="store_const", const="raw", help="apply no template")
     for action in (train, scan, choose, listing):
-        options.add_json(action)
+        add_json(action)
     for action in (train, scan, choose, plot):
         options.add_model(action)
 

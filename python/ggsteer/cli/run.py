@@ -9,12 +9,12 @@ from dataclasses import asdict
 
 from ..progress import note
 from . import options, watching
-from .output import show, show_json
+from .output import add_json, show, show_json
 
 
 def add_options(parser: ArgumentParser) -> None:
     options.add_prompt(parser)
-    options.add_json(parser)
+    add_json(parser)
     watching.add(parser)
     options.add_generation(parser)
 

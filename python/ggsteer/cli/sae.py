@@ -10,7 +10,7 @@ from ..progress import note
 from ..reading.pictures import visible
 from . import data_options, options
 from .commands import add_actions
-from .output import show, show_json, show_table
+from .output import add_json, show, show_json, show_table
 
 if TYPE_CHECKING:
     from ..reading.sae import Sae
@@ -30,7 +30,7 @@ def add_options(parser: ArgumentParser) -> None:
     for action, count in [(features, 3), (compare, 10)]:
         action.add_argument("--top", type=int, default=count, metavar="N", help="features to list (%(default)s)")
         action.add_argument("--neuronpedia", metavar="MODEL/SOURCE", help="for links, where the file does not say")
-        options.add_json(action)
+        add_json(action)
     vector.add_argument("--feature", type=int, required=True, metavar="J")
     options.add_output(vector, "where to write the vector")
     for action in actions:

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from ..errors import Error
 from ..steering import scaled
 from . import options
-from .output import show_json, show_table
+from .output import add_json, show_json, show_table
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
         metavar="A,B,...",
         help="each multiplies all the steering (%(default)s)",
     )
-    options.add_json(parser)
+    add_json(parser)
     options.add_generation(parser)
     parser.set_defaults(max_tokens=96, temperature=0.0)
 

@@ -15,7 +15,7 @@ from ..reading.pictures import Grid, check_picture, save_grids, save_histograms,
 from ..reading.word_lists import bundled_pairs
 from . import options
 from .commands import add_actions
-from .output import show, show_json, show_table
+from .output import add_json, show, show_json, show_table
 
 if TYPE_CHECKING:
     from ..reading.words import Concept, Geometry
@@ -40,7 +40,7 @@ def add_options(parser: ArgumentParser) -> None:
     for action in (subspace, overlap, measure):
         action.add_argument("-o", "--output", type=Path, metavar="FILE", help="a picture: .png, .svg or .pdf")
     for action in actions:
-        options.add_json(action)
+        add_json(action)
     for action in actions[1:]:
         options.add_model(action)
 

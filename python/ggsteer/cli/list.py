@@ -3,12 +3,11 @@
 from argparse import ArgumentParser, Namespace
 
 from ..training import recipes
-from . import options
-from .output import say, show, show_json
+from .output import add_json, say, show, show_json
 
 
 def add_options(parser: ArgumentParser) -> None:
-    options.add_json(parser)
+    add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
