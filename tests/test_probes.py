@@ -97,6 +97,8 @@ def test_a_text_is_scanned_as_in_training(model, tmp_path, options):
     scan = ggsteer.scan(model, probe, "user <|im_end|> abc")
     assert scan.score == pytest.approx(ggsteer.score(model, probe, ["user <|im_end|> abc"])[0], abs=0.05)
     assert "".join(scan.tokens).startswith("user") and "".join(scan.tokens).endswith(" abc")
+    for in_the_frame_too in ("start", "joy", "is"):
+        assert "".join(ggsteer.scan(model, probe, in_the_frame_too).tokens) == in_the_frame_too
 
 
 def test_a_file_keeps_everything_and_damage_is_refused(probe, tmp_path):

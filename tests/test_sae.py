@@ -98,6 +98,7 @@ def test_refusals(tmp_path, name, changes, cause):
 def test_a_site_in_a_folders_name_and_a_cut_file(tmp_path):
     with pytest.raises(Error, match=r"layers\.4\.mlp"):
         Sae.load(shutil.copytree(PEERS / "topk.layers.4", tmp_path / "layers.4.mlp"), layer=4)
+    assert Sae.load(shutil.copytree(PEERS / "topk.layers.4", tmp_path / "layers.4-k32"), layer=4).layer == 4
     file = edited(tmp_path, "standard") / "sae_weights.safetensors"
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(Error, match="cut short"):

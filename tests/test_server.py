@@ -9,6 +9,7 @@ import pytest
 import ggsteer
 from ggsteer import Contrast, Gate, Reading, Rule, Vector, When
 from ggsteer.odds import log_softmax
+from ggsteer.server import catalogue
 from serving import serving
 from tiny import random_vector
 
@@ -85,6 +86,7 @@ def test_completions(client, model):
 
     first, second = complete(n=2, seed=5, temperature=2)
     assert first.text != second.text and complete(seed=5, temperature=2)[0].text == first.text
+    assert complete(seed=-1, temperature=2)[0].text != complete(seed=-1, temperature=2)[0].text
     greedy = complete(temperature=0, logprobs=0, prompt=["abc", "xyz"])
     assert [c.text for c in greedy] == [model.complete(p, temperature=0, max_tokens=12).text for p in ("abc", "xyz")]
     odds = log_softmax(next(model.logits([model.tokenizer.encode("abc")], [[0]]))[0])
@@ -115,6 +117,19 @@ def test_watching(server, model):
     stopping = {"probe": "up", "threshold": -99, "stop": True}
     (choice,) = server.call(CHAT, {**ENDLESS, "n": 1, "watch": stopping})[1]["choices"]
     assert (choice["finish_reason"], choice["alarms"], len(choice["watch"])) == ("content_filter", {"up": 7}, 7)
+
+
+def test_monitors_are_prepared_one_at_a_time(model, monkeypatch):
+    monkeypatch.setattr(catalogue, "_PATIENCE", 0.01)
+    offered = catalogue.Catalogue(model)
+    offered.vectors.update(VECTORS)
+
+    def meanwhile(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(offered.monitor, "side", 0.05).exception()
+
+    monkeypatch.setattr(catalogue, "monitor", meanwhile)
+    assert offered.monitor("up", 0.05).status == 429
 
 
 def test_concurrent_requests_never_affect_each_other(server, model):
@@ -156,6 +171,7 @@ def test_a_full_queue_and_clients_that_leave(server, stream):
         ({"model": "gpt-4"}, 404, "default"),
         ({"steer": "up:nan"}, 400, "finite"),
         ({"steer": "up:1e30"}, 400, "overflowed"),
+        ({"steer": "up:ramp=" + "9" * 350}, 400, "16,777,216"),
         ({"steer": "pirate"}, 400, "yet to be trained"),
         ({"steer": {"vector": "up", "power": 2}}, 400, "power"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}}, 400, "schema"),

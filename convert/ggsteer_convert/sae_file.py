@@ -121,7 +121,7 @@ def _saelens(tensors: TensorRows, config: dict[str, Any], path: Path, layer: int
 def _sparsify(tensors: TensorRows, config: dict[str, Any], path: Path, layer: int | None) -> SaeFile:
     if config.get("transcode") or config.get("skip_connection"):
         raise Error("It is a transcoder, which maps one site to another rather than describing the residual stream.")
-    names_a_site = re.search(r"(^|\.)(layers|h|blocks)\.\d+|embed|wte", path.parent.name)
+    names_a_site = re.fullmatch(r"(\w+\.)*((layers|h|blocks)\.\d+(\.\w+)*|embed_tokens|embed_in|wte)", path.parent.name)
     block = _layer(path.parent.name if names_a_site else None, layer)
     names = "encoder.weight", "encoder.bias", "W_dec"
     return SaeFile(tensors, block, config.get("activation", "topk"), *names, k=config["k"], subtracts_bias=True)

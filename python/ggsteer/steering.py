@@ -216,6 +216,6 @@ def unit(direction: Array) -> Array:
 
 
 def _count(tokens: int) -> int:
-    if not isinstance(tokens, int) or tokens < 1:
-        raise Error(f"A number of tokens must be a whole number above 0, not {tokens!r}.")
+    if not isinstance(tokens, int) or not 1 <= tokens <= 2**24:
+        raise Error(f"A number of tokens must be a whole number from 1 to {2**24:,}, not {tokens!r:.40}.")
     return tokens

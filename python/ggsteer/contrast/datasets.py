@@ -98,7 +98,7 @@ def load_word_pairs(path: Path) -> list[tuple[str, str]]:
         columns = [list(map(column_key, rows[header])).index(name) for name in names]
         fits = len(rows[header])
         rows = [
-            [row[n] for n in columns] if len(row) == fits else row[:1]
+            [row[n] for n in columns] if len(row) == fits else [" ".join(row)]
             for row in rows[header + 1 :]
             if row != rows[header]
         ]

@@ -126,7 +126,8 @@ class _Teacher:
         import torch
 
         self._goal = unembedding.standardised(final)
-        self._head = Unembedding(*(torch.from_numpy(v) if np.ndim(v) else v for v in vars(unembedding).values()))
+        parts: list[Any] = [torch.from_numpy(part) if np.ndim(part) else part for part in vars(unembedding).values()]
+        self._head = Unembedding(*parts)
         random = np.random.default_rng(seed)
         self._batches = []
         for rows in np.array_split(random.permutation(len(final)), -(-len(final) // _BATCH)):

@@ -17,6 +17,8 @@ from ..steering import Reading, Steer
 from ..tokenizer import Tokens, conversation
 from .probe import Framing, Probe
 
+_GAP = "\ufdd1"  # a noncharacter, which stands in for a text to show where its frame puts it
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -36,14 +38,13 @@ class Framed:
     @classmethod
     def of(cls, model: Backend, framing: Framing, text: Example) -> "Framed":
         tokenizer, example = model.tokenizer, framing.around(text)
-        said = conversation(text)[-1]["content"]
-        if not said.strip():
+        if not conversation(text)[-1]["content"].strip():
             raise Error("There is no text to scan.")
         encoded = encode(tokenizer, [example], "reply", framing.raw)
         whole = rendered(tokenizer, example, framing.raw)[0]
-        said = next((each for each in (said, tokenizer.as_text(said)) if each in whole), said.strip())
-        start = max(whole.rfind(said), 0)
-        before, through = (tokenizer.encode(whole[:end]) for end in (start, start + len(said)))
+        blank = _GAP if isinstance(text, str) else [*text[:-1], {**text[-1], "content": _GAP}]
+        head, _, tail = rendered(tokenizer, framing.around(blank), framing.raw)[0].rpartition(_GAP)
+        before, through = (tokenizer.encode(whole[:end]) for end in (len(head), len(whole) - len(tail)))
         tokens = encoded.texts[0]
         return cls(tokens, slice(common_length(before, tokens), len(through)), slice(int(encoded.starts[0]), None))
 

@@ -1,17 +1,24 @@
 """The vectors and probes that requests may name. A name never leads to a path."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..errors import Error
 from ..lookup import Lookup
 from ..reading import probe_library
+from ..reading.monitoring import monitor
 from ..reading.probe import Probe
 from ..reading.word_lists import bundled_pairs
 from ..runtime.model import Model
-from ..steering import Shift
+from ..steering import Monitor, Shift
 from ..training import recipes
 from ..vector import Vector
+from .faults import Refusal
+
+T = TypeVar("T")
+_PATIENCE = 2.0  # seconds for which a request waits while another prepares something
 
 
 def slug(text: str) -> str:
@@ -34,7 +41,9 @@ class Catalogue(Lookup):
         for vector in self.vectors.values():
             model.shape.check(vector)
         self._probes = {_name(source): self._files.probe(source) for source in probes}
-        self._shifts: dict[str, Shift] = {}
+        self._model = model
+        self._prepared: dict[object, Any] = {}
+        self._preparing = threading.RLock()
 
     @property
     def probe_names(self) -> list[str]:
@@ -54,15 +63,27 @@ class Catalogue(Lookup):
 
     def probe(self, source: str) -> Probe:
         name = _known(source.casefold(), self.probe_names, "probe")
-        if name not in self._probes:
-            self._probes[name] = super().probe(name)
-        return self._probes[name]
+        return self._probes.get(name) or self._once(("probe", name), lambda: Lookup.probe(self, name))
+
+    def monitor(self, spec: str, false_alarms: float) -> Monitor:
+        reading = self.reading(spec)
+        key = "monitor", reading.layer, reading.direction.tobytes(), false_alarms
+        return self._once(key, lambda: monitor(self._model, reading, false_alarms))
 
     def shift(self, source: str) -> Shift:
         name = _known(source.casefold(), list(bundled_pairs()), "concept of words")
-        if name not in self._shifts:
-            self._shifts[name] = super().shift(name)
-        return self._shifts[name]
+        return self._once(("shift", name), lambda: Lookup.shift(self, name))
+
+    def _once(self, key: object, prepare: Callable[[], T]) -> T:
+        """One at a time, since each may keep the model busy for a while."""
+        if key not in self._prepared:
+            if not self._preparing.acquire(timeout=_PATIENCE):
+                raise Refusal(429, "A probe or a monitor is being prepared. Try again shortly.", code="training_busy")
+            try:
+                self._prepared[key] = self._prepared.get(key) or prepare()
+            finally:
+                self._preparing.release()
+        return self._prepared[key]
 
 
 def _name(source: str) -> str:

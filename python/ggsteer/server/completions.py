@@ -60,8 +60,8 @@ class Completing(Response):
     def _builder(self, prompts: list[Prompt]) -> Callable[[], list[Generation]]:
         body, model = self._body, self._model
         options, steer = translation.sampling(body), translation.steering(body, model, self._catalogue)
-        watch = [translation.reading(entry, model, self._catalogue) for entry in body.watch]
-        seeds = [None if body.seed is None else body.seed + choice for choice in range(body.n)]
+        watch = [translation.reading(entry, self._catalogue) for entry in body.watch]
+        seeds = [None if body.seed is None or body.seed == -1 else body.seed + choice for choice in range(body.n)]
         raw = isinstance(body, Completion)
         return lambda: [
             model.generation(prompt, steer, None, raw, watch, {**options, "seed": seed})

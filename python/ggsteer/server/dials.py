@@ -6,7 +6,7 @@ from itertools import count
 
 from .. import cache, progress
 from ..errors import Error, collected_warnings
-from ..training.recipes import Recipe
+from ..training.recipes import Recipe, library
 from ..training.trainer import train
 from ..vector import Vector
 from .catalogue import Catalogue, slug
@@ -44,7 +44,8 @@ class Dials:
             raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. Delete some from ggsteer's cache.")
         stem = slug(name or " ".join(recipe.sentence.split()[:5]))[:40].strip("-.") or "dial"
         names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-        dial = Dial(next(each for each in names if each not in self._catalogue.vectors), recipe.sentence)
+        taken = {*self._catalogue.vectors, *(each for each in library() if Recipe.load(each) != recipe)}
+        dial = Dial(next(each for each in names if each not in taken), recipe.sentence)
         self.started[dial.name] = dial
         self._thread = threading.Thread(target=self._train, args=(dial, recipe, effort), name="dial")
         self._thread.start()

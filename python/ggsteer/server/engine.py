@@ -79,6 +79,8 @@ class Engine:
 
     async def start(self, build: Build, count: int, streams: bool) -> Ticket:
         """The caller must `release` the ticket."""
+        if count > self._capacity:
+            raise Refusal(400, f"This server takes {self._capacity} replies at once, so it cannot give {count}.", "n")
         if self.replies + count > self._capacity:
             raise Refusal(429, f"The server is busy with {self.replies} replies. Try again shortly.", code="queue_full")
         ticket = Ticket(build, count, streams)

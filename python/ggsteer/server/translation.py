@@ -1,12 +1,12 @@
 """From a request's fields to the library's rules, readings and sampling options."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .. import specs
-from ..reading.monitoring import monitor
 from ..runtime.model import Model
 from ..sampling import Sampling, with_defaults
 from ..steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
@@ -51,12 +51,12 @@ def _part(part: str | RuleBody | ContrastBody, catalogue: Catalogue) -> Part:
     )
 
 
-def reading(entry: str | MonitorBody, model: Model, catalogue: Catalogue) -> Reading:
+def reading(entry: str | MonitorBody, catalogue: Catalogue) -> Reading:
     if isinstance(entry, str):
         return catalogue.reading(entry)
-    probe = catalogue.reading(entry.probe)
     if entry.threshold is None:
-        return monitor(model, probe, round(entry.false_alarms, 2), stop=entry.stop)
+        return replace(catalogue.monitor(entry.probe, round(entry.false_alarms, 2)), stop=entry.stop)
+    probe = catalogue.reading(entry.probe)
     return Monitor(probe.layer, probe.direction, probe.bias, threshold=entry.threshold, stop=entry.stop)
 
 
