@@ -9,17 +9,19 @@ from ggsteer.reading import probe_library
 from ggsteer.training.recipes import Recipe
 
 HERE = Path(__file__).parent
-EVERY_RECIPE = sorted(path.stem for path in HERE.glob("*.toml"))
-BUNDLED = {
-    "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0": (EVERY_RECIPE, 1.0),
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": (["french", "pirate", "sad"], 0.3),
-}
+MEASURED = ["afraid", "angry", "casual", "french", "go", "pirate", "sad", "spanish"]  # by benchmarks/quality.py
+OTHERS = sorted({path.stem for path in HERE.glob("*.toml")} - set(MEASURED))
+BUNDLED = [  # a model, its recipes and their effort
+    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", MEASURED, 1.0),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", OTHERS, 0.6),
+    ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", ["french", "pirate", "sad"], 0.3),
+]
 
 
 def main(only: list[str]) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ggsteer").setLevel(logging.INFO)
-    for source, (names, effort) in BUNDLED.items():
+    for source, names, effort in BUNDLED:
         for name in names:
             folder = HERE / source.partition("/")[2].partition(":")[0]
             if not only or name in only or f"{folder.name}/{name}" in only:
