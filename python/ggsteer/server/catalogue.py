@@ -43,7 +43,8 @@ class Catalogue(Lookup):
         self._probes = {_name(source): self._files.probe(source) for source in probes}
         self._model = model
         self._prepared: dict[object, Any] = {}
-        self._preparing = threading.RLock()
+        self._preparing = threading.Lock()
+        self._under_way: object = None
 
     @property
     def probe_names(self) -> list[str]:
@@ -75,11 +76,14 @@ class Catalogue(Lookup):
         return self._once(("shift", name), lambda: Lookup.shift(self, name))
 
     def _once(self, key: object, prepare: Callable[[], T]) -> T:
-        """One at a time, since each may keep the model busy for a while."""
+        """One at a time, since each may keep the model busy for a while. Requests for the same one wait for it."""
         if key not in self._prepared:
-            if not self._preparing.acquire(timeout=_PATIENCE):
-                raise Refusal(429, "A probe or a monitor is being prepared. Try again shortly.", code="training_busy")
+            while not self._preparing.acquire(timeout=_PATIENCE):
+                if self._under_way != key:
+                    message = "Another probe or monitor is being prepared. Try again shortly."
+                    raise Refusal(429, message, code="training_busy")
             try:
+                self._under_way = key
                 self._prepared[key] = self._prepared.get(key) or prepare()
             finally:
                 self._preparing.release()
