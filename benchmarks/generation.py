@@ -24,6 +24,7 @@ def stock(
     llm = llama_cpp.Llama(
         str(model.weights.path),
         n_ctx=4096,
+        n_gpu_layers=-1,
         n_threads=model.threads,
         n_threads_batch=model.threads,
         flash_attn=True,

@@ -1,5 +1,6 @@
 """Each feature through each interface, on a small and a large input, beside its peer or its limit."""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import llama_cpp
 import numpy as np
 
 import ggsteer
+import ggsteer_convert
 from common import SMALL, in_turns, print_row
 from ggsteer.contrast.examples import Examples
 from ggsteer.prefix_tree import PrefixTree
@@ -39,6 +41,8 @@ def compare(title: str, actions: dict[str, object], rounds: int) -> None:
 
 
 def starting(model: ggsteer.Model, vector: Path) -> None:
+    for package in (ggsteer, ggsteer_convert):  # as pip does on installing
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     light = {command: python("-m", "ggsteer", *command.split()) for command in ("--help", "list")}
     compare(
         "start",
@@ -49,7 +53,7 @@ def starting(model: ggsteer.Model, vector: Path) -> None:
     compare(
         "first token",
         {"llama-cpp-python": python("-c", BARE.format(model.threads), model.weights.path), "run": ours},
-        5,
+        9,
     )
 
 

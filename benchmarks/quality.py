@@ -3,7 +3,6 @@
 Everything is cached, so an interrupted run resumes. Run `make peers` first.
 """
 
-import hashlib
 import tomllib
 from collections.abc import Sequence
 from functools import cache as memoized
@@ -47,7 +46,7 @@ class Concept:
 
     def trained(self, method: str) -> Vector:
         """Again whenever the trainers' source changes."""
-        key = hashlib.sha256(repr((TRAINERS, self.sentence, method)).encode()).hexdigest()[:16]
+        key = cache.digest((TRAINERS, self.sentence, method))
         path = cache.path("quality", f"{self.name}-{method}-{key}.gguf")
         return Vector.load(cache.made(path, lambda: ggsteer.train(self.model, self.sentence, method=method).save(path)))
 

@@ -13,10 +13,12 @@ from hypothesis import settings
 import ggsteer
 import tiny
 from ggsteer.cli import main
+from ggsteer.runtime.devices import local_gpus
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("long", deadline=None, max_examples=1500, database=None)
 settings.load_profile("seeded")
 
 
@@ -92,13 +94,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.fixture(params=["host", "remote", "split"])
+@pytest.fixture(params=["host", "remote", "half remote", *(["gpu", "half gpu"] if local_gpus() else [])])
 def placement(request):
-    """Options for `load` that put the layers on the CPU, on a worker, or half on each."""
-    if request.param == "host":
-        return {"threads": 1}
-    layers = -1 if request.param == "remote" else tiny.BLOCKS // 2 + 1
-    return {"threads": 1, "rpc": [request.getfixturevalue("worker")], "gpu_layers": layers}
+    """Options for `load` that put the layers on the CPU, on a worker or a GPU, or half on each."""
+    layers = 0 if request.param == "host" else tiny.BLOCKS // 2 + 1 if "half" in request.param else -1
+    workers = [request.getfixturevalue("worker")] if "remote" in request.param else []
+    return {"threads": 1, "rpc": workers, "gpu_layers": layers}
 
 
 @pytest.fixture

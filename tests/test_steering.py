@@ -7,6 +7,7 @@ import torch
 import ggsteer
 import tiny
 from ggsteer import Contrast, Error, Gate, Reading, Rule, SteeringWarning, When
+from ggsteer.odds import log_softmax
 from reference import adding, hooked, stock_logits
 from tiny import BLOCKS, all_logits, distance, random_tokens, random_vector
 
@@ -92,6 +93,32 @@ def test_readings_and_changes_mid_stream(placed, module):
         return h + np.outer(own, VECTOR.directions[layer]) + np.outer([0] * 10 + [1] * 3, other.directions[layer])
 
     assert watched_against_reference(placed, module, stream.reply, "abc", edit, WATCH) < CLOSE
+
+
+@pytest.mark.parametrize("quantization", ["F16", "Q8_0"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_replayed_graph_follows_the_steering(checkpoint, placement, module, quantization, count):
+    """A GPU fuses a step's kernels and, once the steps repeat, replays them."""
+    vector = random_vector(1)
+    factors = [1] * 8 + [-1] * 8 + [0] * 8 + [0.2 * step for step in range(8)]
+    with ggsteer.load(f"{checkpoint}:{quantization}", **placement) as model:
+        options = {**GREEDY, "max_tokens": len(factors), "logprobs": 20}
+        replies = [model.generation("abc", (n + 1) / 2 * vector, None, True, [], options) for n in range(count)]
+        model.loop.add(replies)
+        for factor in factors:
+            for reply in replies:
+                reply.plan.factor = factor
+            model.loop.step()
+        assert model.loop.context.tap.add_in_graph
+        for n, reply in enumerate(replies):
+            strengths = np.array([1] * 3 + factors) * (n + 1) / 2
+            logits = hooked(
+                module,
+                reply.tokens[:-1],
+                lambda layer, h, s=strengths: h + np.outer(s, vector.directions.get(layer, 0)),
+            )[0][3:]
+            for token, expected in zip(reply.written, log_softmax(logits), strict=True):
+                assert np.median([abs(odds - expected[each]) for each, odds in token.likeliest]) < 0.08
 
 
 @pytest.mark.parametrize("latch", [False, True])

@@ -63,6 +63,17 @@ def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
     assert distance(distill.fit(backend, lessons, LAYERS, np.ones(5), 0), whole) < 1e-2
 
 
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="PyTorch finds no GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.02), (None, 0.3)])
+def test_a_gpu_fits_what_the_cpu_fits(checkpoint, dtype, tolerance):
+    cpu = ggsteer.load_checkpoint(checkpoint, device="cpu", dtype=torch.float32)
+    gpu = ggsteer.load_checkpoint(checkpoint, dtype=dtype)
+    assert gpu.module.device.type != "cpu"
+    lessons = teacher.teach(cpu, teacher.exercises(recipes.Recipe("Be bold.", "Be shy."), QUESTIONS * 2, 0))
+    assert distance(*(distill.fit(backend, lessons, LAYERS, np.ones(5), 0) for backend in (gpu, cpu))) < tolerance
+    assert distance(*(backend.hidden(QUESTIONS) for backend in (gpu, cpu))) < tolerance / 5
+
+
 def test_the_teacher_shows_a_mood_rather_than_announcing_it(small):
     recipe = recipes.Recipe("(Yawn.) You are *bored*, and say so in brackets.")
     for lesson in teacher.teach(small, teacher.exercises(recipe, QUESTIONS, 0)):

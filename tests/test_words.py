@@ -82,6 +82,12 @@ def test_files_of_pairs(tmp_path, name, content):
     assert load_word_pairs(tmp_path / name) == [("man", "woman"), ("boy", "girl")]
 
 
+def test_a_title_of_two_words_is_no_pair(tmp_path):
+    (tmp_path / "d.csv").write_text("Gender words,\nman,woman\nboy,girl\n")
+    with pytest.raises(Error, match=r"Gender words.* is not a base and a target"):
+        load_word_pairs(tmp_path / "d.csv")
+
+
 def test_commands(cli, small, tmp_path):
     (pairs := tmp_path / "pairs.txt").write_text("man woman\nboy girl\nfather mother\nzorblax zorblaxette\n")
     on = ["-m", small.weights.path, "--json"]

@@ -121,6 +121,11 @@ class Backend(ABC):
     ) -> None:
         """Runs the tree as far as the deepest of `layers`, and adds the linked rows to `sums`."""
 
+    @property
+    def adapter_stamps(self) -> tuple[object, ...]:
+        """Tell apart the LoRA adapters, with their scales, that it runs with."""
+        return ()
+
     def forget(self) -> None:  # noqa: B027  (a back end without a cache has nothing to do)
         """Drops cached tokens, so that not even rounding depends on earlier calls."""
 

@@ -1,5 +1,6 @@
 """From a name or a path to a vector, a probe or a shift of words, for one model."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -28,7 +29,7 @@ Stored = TypeVar("Stored", Vector, Probe)
 
 
 def is_file(text: str) -> bool:
-    return user_path(text).is_file()
+    return os.path.isfile(user_path(text))  # noqa: PTH113  (pathlib raises on a name too long for a file)
 
 
 def find_probe(name_or_path: str, model: Backend) -> Probe:
@@ -109,7 +110,7 @@ class Lookup:
         return next((each for each in bundled if each.facts.model_id == self.model.shape.identity), None)
 
     def _cached(self, name: str, subject: object) -> Path:
-        shape, adapted = self.model.shape, getattr(self.model, "stamp", ())[2:]
+        shape, adapted = self.model.shape, self.model.adapter_stamps
         return cache.path(
             "trained", f"{name}-{cache.digest((subject, shape.identity, shape, adapted, is_installed('train')))}.gguf"
         )

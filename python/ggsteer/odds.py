@@ -17,6 +17,13 @@ def log_probabilities(logits: Array, tokens: Tokens) -> Array:
     return log_softmax(logits)[np.arange(len(tokens)), list(tokens)]
 
 
+def largest(values: Array, count: int) -> list[int]:
+    """The places of the `count` largest values, from the largest down."""
+    count = min(count, len(values))
+    head = np.argpartition(values, -count)[len(values) - count :]
+    return head[np.argsort(-values[head], kind="stable")].tolist()
+
+
 def divergence(expected: Array, logits: Array) -> Array:
     """KL(expected ‖ logits) at each token, in nats."""
     expected = log_softmax(expected)

@@ -81,6 +81,10 @@ class Tokenizer(ABC):
     def encode_chat(self, prompt: Prompt, system: str | None = None) -> list[int]:
         return self.encode(self.render(prompt, system))
 
+    def as_prompt(self, text_or_chat: Prompt) -> str:
+        """A text as it is, or a conversation in the template."""
+        return text_or_chat if isinstance(text_or_chat, str) else self.render(text_or_chat)
+
     def spoken(self, reply: Tokens) -> str:
         """A reply's text, without its control tokens."""
         return self.decode(token for token in reply if not self.is_control(token))

@@ -101,7 +101,7 @@ def _fit(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.data, arguments.model)
     texts = load_texts(arguments.data, arguments.text_column) if arguments.data else None
     with options.load_model(arguments) as model:
-        plain = texts and [text if isinstance(text, str) else model.tokenizer.render(text) for text in texts]
+        plain = texts and list(map(model.tokenizer.as_prompt, texts))
         fit = fit_lens(model, plain, tokens=arguments.tokens, seed=arguments.seed)
     fit.lens.save(arguments.output)
     by_layer = list(enumerate(zip(fit.tuned_kl.tolist(), fit.logit_kl.tolist(), strict=True)))

@@ -4,7 +4,9 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from importlib import import_module
 from pathlib import Path
+from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from ggsteer_convert.files import check_spares_models, check_writable
@@ -67,6 +69,8 @@ def model_source(arguments: Namespace) -> Any:
 def load_model(arguments: Namespace, source: Any = None) -> "Model":
     from ..api import load
 
+    # llama.cpp loads without Python's lock, so what is needed next can be imported meanwhile.
+    Thread(target=lambda: list(map(import_module, ["psutil", "ggsteer_convert.foreign"]))).start()
     return load(
         source or model_source(arguments),
         context=arguments.ctx_size,

@@ -92,11 +92,8 @@ def _compare(arguments: Namespace) -> None:
     sae = _load(arguments)
     examples = load_examples(arguments.data, arguments.against_data, data_options.columns(arguments))
     with options.load_model(arguments) as model:
-        positive, negative = (
-            [text if isinstance(text, str) else model.tokenizer.render(text) for text in side]
-            for side in (examples.positive, examples.negative)
-        )
-        found = differing_features(model, sae, positive, negative, top=arguments.top)
+        sides = (list(map(model.tokenizer.as_prompt, side)) for side in (examples.positive, examples.negative))
+        found = differing_features(model, sae, *sides, top=arguments.top)
         about = _about(model, sae, [each.feature for each in found])
     if arguments.json:
         show_json([asdict(each) | about[each.feature] for each in found])

@@ -1,7 +1,6 @@
 """The options that read a reply while it is written, for `run` and `chat`."""
 
 from argparse import ArgumentParser, Namespace, _ArgumentGroup
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ..lookup import Lookup
@@ -52,4 +51,5 @@ class Watcher:
             if alarm is not None and isinstance(reading, Monitor):
                 say(f"({name} fired at token {alarm + 1}{', and stopped the reply' * reading.stop}.)")
             elif reply.tokens and not isinstance(reading, Monitor):
-                say(f"({name}: {fmean(token.readings[index] for token in reply.tokens):+.2f} on average.)")
+                mean = sum(token.readings[index] for token in reply.tokens) / len(reply.tokens)
+                say(f"({name}: {mean:+.2f} on average.)")

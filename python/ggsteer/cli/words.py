@@ -9,7 +9,7 @@ import numpy as np
 from ..contrast import scores
 from ..contrast.datasets import load_texts
 from ..errors import Error
-from ..odds import log_softmax
+from ..odds import largest, log_softmax
 from ..progress import note
 from ..reading.pictures import Grid, check_picture, save_grids, save_histograms, visible
 from ..reading.word_lists import bundled_pairs
@@ -170,9 +170,7 @@ def _intervene(arguments: Namespace) -> None:
         (concept,) = _concepts(geometry, [arguments.concept])
         for strength in arguments.strengths:
             odds = np.exp(log_softmax(next(model.logits([tokens], [[0]], geometry.shift(concept, strength)))[0]))
-            rows.append(
-                (strength, [(model.tokenizer.decode([t]), float(odds[t])) for t in np.argsort(-odds)[:5].tolist()])
-            )
+            rows.append((strength, [(model.tokenizer.decode([t]), float(odds[t])) for t in largest(odds, 5)]))
     if arguments.json:
         show_json([{"strength": s, "top": [{"text": t, "probability": p} for t, p in top]} for s, top in rows])
     else:

@@ -40,8 +40,11 @@ def read(path: Path, expected: Sequence[str]) -> Any:
 
 
 def words_by_line(path: Path) -> list[list[str]]:
-    """Of the lines that have any, whatever separates them."""
-    return [words for line in _text(path).split("\n") if (words := re.findall(rf'[^\s"{_SEPARATORS}]+', line))]
+    """Of the lines that have any. Spaces separate them only if most lines have no other separator."""
+    lines = [line.strip() for line in _text(path).replace('"', "").split("\n") if line.strip()]
+    is_table = 2 * sum(not set(line).isdisjoint(_SEPARATORS) for line in lines) > len(lines)
+    rows = (re.split(f"[{_SEPARATORS}{'' if is_table else ' '}]", line) for line in lines)
+    return [words for row in rows if (words := list(filter(None, map(str.strip, row))))]
 
 
 def _text(path: Path) -> str:

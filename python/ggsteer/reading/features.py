@@ -9,6 +9,7 @@ from ggsteer_convert import Array
 
 from ..backend import Reads
 from ..errors import Error
+from ..odds import largest
 from ..runtime.model import Model
 from ..steering import Steer, unit
 from ..tokenizer import Tokens
@@ -36,7 +37,7 @@ def active_features(
     _prepare(model, sae, top)
     tokens = model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     strongest = [
-        [(feature, float(row[feature])) for feature in _largest(row, top) if row[feature] > 0]
+        [(feature, float(row[feature])) for feature in largest(row, top) if row[feature] > 0]
         for rows in _encoded(sae, model.trace(tokens, [sae.layer], steer)[:, 0])
         for row in rows
     ]
@@ -57,7 +58,7 @@ def differing_features(
     spread = np.sqrt(np.maximum(square - mean**2 + other_square - other_mean**2, 0) / 2)
     # Without a floor, a feature that fires faintly and evenly would come first.
     effects = (mean - other_mean) / (spread + 0.1 * np.mean(spread[spread > 0], dtype=float) if spread.any() else 1)
-    found = [feature for feature in _largest(effects, top) if effects[feature] > 0]
+    found = [feature for feature in largest(effects, top) if effects[feature] > 0]
     return [Difference(n, float(effects[n]), float(fires[n]), float(other_fires[n])) for n in found]
 
 
@@ -70,7 +71,7 @@ def promoted_words(model: Model, sae: Sae, features: list[int], count: int = 5) 
         row for group in np.array_split(directions, -(-len(features) // 256)) for row in unembedding.effects(group)
     )
     return {
-        feature: [model.tokenizer.decode([token]) for token in _largest(row, count)]
+        feature: [model.tokenizer.decode([token]) for token in largest(row, count)]
         for feature, row in zip(features, effects, strict=True)
     }
 
@@ -95,11 +96,6 @@ def _prepare(model: Model, sae: Sae, top: int) -> None:
     if sae.file.normalisation == "expected_average_only_in" and sae.typical_norm is None:
         hidden = model.trace(model.tokenizer.encode(" ".join(material()["questions"][:24])), [sae.layer])
         sae.typical_norm = float(np.linalg.norm(hidden[1:], axis=-1).mean())
-
-
-def _largest(values: Array, count: int) -> list[int]:
-    head = np.argpartition(values, -min(count, len(values)))[-count:]
-    return head[np.argsort(-values[head], kind="stable")].tolist()
 
 
 def _encoded(sae: Sae, hidden: Array) -> Iterator[Array]:

@@ -118,8 +118,7 @@ def _sides(rows: Array, examples: Examples, parts: Array, part: int) -> tuple[Ar
 
 def _written(model: Backend, recipe: Recipe, seed: int) -> Examples:
     """The model's own answers to everyday questions, with the behaviour and without."""
-    if model.tokenizer.template is None:
-        raise Error(f"{model.shape.name} has no chat template, so it cannot follow a sentence. Train it from --data.")
+    teacher.check_can_teach(model)
     model.forget()
     lessons = teacher.teach(model, teacher.exercises(recipe, teacher.material()["questions"][:_WRITTEN_PAIRS], seed))
     positive, negative = (

@@ -22,7 +22,7 @@ class Adapters:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._loaded: dict[str, Any] = {}
-        self._scales: dict[str, float] = {}
+        self.scales: dict[str, float] = {}  # by the stamp of the file
         self.chosen: list[tuple[Path, float]] = []
 
     def choose(self, lora: Lora) -> bool:
@@ -34,17 +34,15 @@ class Adapters:
         for path, scale in chosen:
             key = self._load(path)
             scales[key] = scales.get(key, 0) + scale
-        changed = scales != self._scales
-        self.chosen, self._scales = chosen, scales
+        changed = scales != self.scales
+        self.chosen, self.scales = chosen, scales
         return changed
 
     def apply(self, context: Any) -> None:
-        count = len(self._scales)
-        adapters = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*(self._loaded[key] for key in self._scales))
+        count = len(self.scales)
+        adapters = (llama_cpp.llama_adapter_lora_p_ctypes * count)(*(self._loaded[key] for key in self.scales))
         with Quiet():
-            llama_cpp.llama_set_adapters_lora(
-                context, adapters, count, (ctypes.c_float * count)(*self._scales.values())
-            )
+            llama_cpp.llama_set_adapters_lora(context, adapters, count, (ctypes.c_float * count)(*self.scales.values()))
 
     def _load(self, path: Path) -> str:
         check_gguf_magic(path, "a LoRA adapter")

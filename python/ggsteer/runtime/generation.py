@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-import numpy as np
-
 from ggsteer_convert import Array
 
 from ..errors import Error, finite
-from ..odds import log_softmax
+from ..odds import largest, log_softmax
 from ..sampling import Sampling
 from ..steering import Monitor, Reading, Steer
 from ..tokenizer import Tokens
@@ -136,9 +134,8 @@ class Generation(Job):
 
 def _with_odds(token: Token, logits: Array, count: int) -> Token:
     odds = log_softmax(logits)
-    head = np.argpartition(odds, -count)[len(odds) - count :]
-    likeliest = sorted(((int(each), float(odds[each])) for each in head), key=lambda pair: -pair[1])
-    return replace(token, logprob=float(odds[token.id]), likeliest=tuple(likeliest))
+    likeliest = tuple((each, float(odds[each])) for each in largest(odds, count))
+    return replace(token, logprob=float(odds[token.id]), likeliest=likeliest)
 
 
 class Stream(Iterator[Token]):

@@ -33,7 +33,7 @@ class Loop:
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
             with self._lock:
-                if not done():
+                if not done():  # another thread may have stepped it meanwhile
                     self.step()
 
     def close(self) -> None:

@@ -189,9 +189,12 @@ class Model(Backend):
 
     @property
     def stamp(self) -> tuple[object, ...]:
-        """Equal for as long as the model gives the same replies: its file, its context, then its adapters."""
-        adapters = [(stamp([path]), scale) for path, scale in self.weights.adapters.chosen]
-        return stamp([self.weights.path]), self.context_length, *adapters
+        """Equal for as long as the model gives the same replies: its file, its context and its adapters."""
+        return stamp([self.weights.path]), self.context_length, *self.adapter_stamps
+
+    @property
+    def adapter_stamps(self) -> tuple[object, ...]:
+        return tuple(self.weights.adapters.scales.items())
 
     @property
     def loop(self) -> Loop:

@@ -27,6 +27,8 @@ def slug(text: str) -> str:
 
 
 class Catalogue(Lookup):
+    model: Model
+
     def __init__(self, model: Model, vectors: Sequence[str] = (), probes: Sequence[str] = ()) -> None:
         """The library's vectors that need no training and all its probes, besides those given."""
         super().__init__(model)
@@ -41,7 +43,6 @@ class Catalogue(Lookup):
         for vector in self.vectors.values():
             model.shape.check(vector)
         self._probes = {_name(source): self._files.probe(source) for source in probes}
-        self._model = model
         self._prepared: dict[object, Any] = {}
         self._preparing = threading.Lock()
         self._under_way: object = None
@@ -69,7 +70,7 @@ class Catalogue(Lookup):
     def monitor(self, spec: str, false_alarms: float) -> Monitor:
         reading = self.reading(spec)
         key = "monitor", reading.layer, reading.direction.tobytes(), false_alarms
-        return self._once(key, lambda: monitor(self._model, reading, false_alarms))
+        return self._once(key, lambda: monitor(self.model, reading, false_alarms))
 
     def shift(self, source: str) -> Shift:
         name = _known(source.casefold(), list(bundled_pairs()), "concept of words")

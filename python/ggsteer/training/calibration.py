@@ -160,7 +160,7 @@ class _Search:
 
 
 def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> None:
-    before, after = (" ".join(trials.text(each.replies[0]).split()) for each in (trials.plain, trial))
+    before, after = (" ".join(each.texts[0].split()) for each in (trials.plain, trial))
     progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
     if not fluent:
         warn("The vector spoils the replies at every strength that was tried.")

@@ -37,8 +37,7 @@ def from_sentence(
     seed: int,
     device: str | None,
 ) -> Vector:
-    if model.tokenizer.template is None:
-        raise Error(f"{model.shape.name} has no chat template, so it cannot follow a sentence. Train it from --data.")
+    teacher.check_can_teach(model)
     method = _choose_method(model, method, device)
     layers = layers or list(range(1, model.shape.blocks))
     student = in_pytorch(model, device) if method == "distill" else None  # first, so that it fails early

@@ -23,6 +23,7 @@ from ggsteer_convert import Array
 
 from .. import progress
 from ..backend import Backend
+from ..errors import Error
 from ..odds import log_softmax
 from ..tokenizer import Tokens, conversation
 from ..vector import Vector
@@ -113,6 +114,11 @@ def exercises(recipe: Recipe, questions: Sequence[str], seed: int) -> list[Exerc
                 own_seed = int(random.integers(2**32))
                 result.append(Exercise(question, text, sign, own_seed, system, earlier, index % 2 == 0, recipe.is_fact))
     return result
+
+
+def check_can_teach(model: Backend) -> None:
+    if model.tokenizer.template is None:
+        raise Error(f"{model.shape.name} has no chat template, so it cannot follow a sentence. Train it from --data.")
 
 
 def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None = None) -> list[Lesson]:

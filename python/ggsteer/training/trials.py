@@ -23,6 +23,7 @@ _DAMAGE_TOKENS = 16
 @dataclass(frozen=True)
 class Trial:
     replies: list[Tokens]
+    texts: list[str]
     fluent: float  # the share of the replies
     sound: float  # the share that is fluent and on topic
     surprise: float  # of the unsteered model at them, in nats a token
@@ -43,11 +44,12 @@ class Trials:
         replies = self._model.greedy(self._prompts, steer, REPLY_TOKENS)
         asked = self._log_probabilities(self._prompts, replies)
         unasked = self._log_probabilities([self._prompt("Hello.")] * len(replies), replies)
-        fluent = np.array([self._reads_well(self.text(reply)) for reply in replies])
+        texts = list(map(self._model.tokenizer.spoken, replies))
+        fluent = np.array(list(map(self._reads_well, texts)))
         fluent &= [-scores.mean() < _MOST_SURPRISE for scores in asked]
         gains = [(a - b).sum() for a, b in zip(asked, unasked, strict=True)]
         sound = fluent & (np.array(gains) > _LEAST_RELEVANCE)
-        return Trial(replies, fluent.mean(), sound.mean(), -np.concatenate(asked).mean())
+        return Trial(replies, texts, fluent.mean(), sound.mean(), -np.concatenate(asked).mean())
 
     def damage(self, steer: Steer) -> float:
         """KL from the unsteered model, in nats a token. Much cheaper than a trial."""
@@ -62,9 +64,6 @@ class Trials:
         told = [encode(Exercise(question, self._sentence or "").messages(True)) for question in self.questions]
         with_sentence, without = (self._log_probabilities(prompts, openings) for prompts in (told, self._prompts))
         return float(np.mean([(a - b).sum() for a, b in zip(with_sentence, without, strict=True)]))
-
-    def text(self, reply: Tokens) -> str:
-        return self._model.tokenizer.spoken(reply)
 
     def _prompt(self, question: str) -> Tokens:
         tokenizer = self._model.tokenizer
