@@ -99,6 +99,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--pairs", type=int, default=10_000, help="in the large data set")
+    parser.add_argument("--tokens", type=int, default=4000, help="in the long context")
     arguments = parser.parse_args()
     model = ggsteer.load(arguments.model)
     probe = ggsteer.train_probe(model, [[f"Yes, {n}.", f"No, {n}."] for n in range(20)], role="raw").at(
@@ -112,7 +113,7 @@ def main() -> None:
             port,
             _,
         ):
-            for length in (20, 4000):
+            for length in (20, arguments.tokens):
                 context(model, vector, probe, port, length)
         for count in (10, arguments.pairs):
             training(model, Path(folder), count)

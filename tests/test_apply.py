@@ -81,6 +81,26 @@ def test_a_refusal_keeps_the_earlier_steering(gguf_of, steer, message):
         assert answer(llm) == cold(gguf_of("llama"), VECTOR)
 
 
+@pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")
+def test_a_name_is_looked_up_and_trained_on_the_apps_own_weights(gguf_of, tmp_path, monkeypatch):
+    llm = new_llama(gguf_of("lfm2"))
+    VECTOR.save(tmp_path / "v.gguf")
+    monkeypatch.setattr(llama_cpp, "llama_model_load_from_file", None)
+    monkeypatch.setattr(
+        "ggsteer.training.trainer.train", lambda model, recipe: model.chat("a", max_tokens=1) and VECTOR
+    )
+    answers = []
+    for steer in (f"{tmp_path}/v.gguf:-1", "pirate:-1", -VECTOR, None):
+        with ggsteer.apply(llm, steer):
+            answers.append(answer(llm))
+    assert answers[0] == answers[1].expected == answers[2] != answers[3].expected
+
+
+def test_apply_without_a_block_is_pointed_out(gguf_of):
+    with pytest.warns(ggsteer.SteeringWarning, match="steered nothing"):
+        ggsteer.apply(new_llama(gguf_of("llama")), VECTOR)
+
+
 def test_an_architecture_that_ignores_vectors(gguf_of):
     with pytest.raises(Error, match="'plamo2'"), ggsteer.apply(new_llama(gguf_of("plamo2")), VECTOR):
         pass

@@ -3,11 +3,12 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 import ggsteer
-from ggsteer import Error, When
+from ggsteer import Error, When, progress
 from ggsteer.cli import output
 from tiny import random_vector
 
@@ -30,12 +31,14 @@ def answer(model, prompt, steer=None, **options):
     return model.chat(prompt, steer, temperature=0, max_tokens=6, **options).text
 
 
-def test_run_prints_the_reply_alone(cli, model, greedy, vector, monkeypatch):
+def test_run_prints_the_reply_alone(cli, model, greedy, vector, monkeypatch, tmp_path):
     expected = answer(model, "Hi", -0.5 * VECTOR, system="Be brief") + "\n"
     command = ["run", *greedy, "--steer", f"{vector}:-0.5", "-sys", "Be brief"]
     assert cli(*command, "-p", "Hi") == (expected, "")
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
     assert cli(*command) == (expected, "")
+    (tmp_path / "prompt.txt").write_bytes("Hi\r\n".encode("utf-8-sig"))
+    assert cli(*command, "-f", tmp_path / "prompt.txt") == (expected, "")
 
 
 def test_run_watches(cli, model, greedy, vector):
@@ -47,14 +50,21 @@ def test_run_watches(cli, model, greedy, vector):
 
 
 def test_sweep(cli, model, greedy, vector):
-    rows = json.loads(cli("sweep", *greedy, "-p", "Hi", "--steer", f"{vector}:2", "--strengths=-1,0,1", "--json")[0])
+    rows = json.loads(cli("sweep", *greedy, "-p", "Hi", "--steer", f"{vector}:2", "--strengths", "-1,0,1", "--json")[0])
     assert rows == [{"strength": s, "text": answer(model, "Hi", 2 * s * VECTOR)} for s in (-1, 0, 1)]
+
+
+def test_a_sweep_keeps_to_the_fluent_range(cli, greedy, vector):
+    VECTOR.described(lowest=-0.5, highest=1.2).save(vector)
+    out, notes = cli("sweep", *greedy, "-p", "Hi", "--steer", vector, "--json")
+    assert [row["strength"] for row in json.loads(out)] == [-0.5, 0, 0.5, 1] and not notes
 
 
 def test_chat(cli, model, greedy, vector, monkeypatch):
     lines = [
         "Hi",
-        f'/steer "{vector}:2"',
+        f'/steer "{vector}" 2',
+        "/steer",
         "/regen",
         "More",
         "/steer off",
@@ -99,6 +109,7 @@ def test_info(cli, tmp_path):
     VECTOR.described(sentence="Be bold.", lowest=-1.0, highest=1.5).save(tmp_path / "v.gguf")
     assert json.loads(cli("info", tmp_path / "v.gguf", "--json")[0])["layers"] == [1, 2, 3, 4, 5]
     assert all(fact in cli("info", tmp_path / "v.gguf")[0] for fact in ("1-5", "Be bold.", "-1 to 1.5"))
+    assert "Talk like a pirate." in cli("info", "Pirate")[0] and "AUROC" in cli("info", "anger")[0]
 
 
 def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
@@ -116,6 +127,13 @@ def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
         ([*run, whole, "--steer", tmp_path / "narrow.gguf"], "8 wide"),
         ([*run, whole, "--steer", f"{vector}:nan"], "finite"),
         ([*run, whole, "--steer", "pirat"], "pirate"),
+        ([*run, whole, "--steer", "pirate=0.8"], "pirate:0.8"),
+        ([*run, whole, "--steer", "Talk like a poet."], "ggsteer train"),
+        ([*run, whole, "--mirostat"], "ggsteer run --help"),
+        ([*run, "someone/model"], "-hf"),
+        (["train", vector, "-o", tmp_path / "v.gguf"], "not a sentence"),
+        (["train", "Be bold.", "-m", "missing.gguf", "-o", tmp_path / "v.pt"], "saved as .gguf"),
+        (["probe", "train", "Be bold.", "-m", whole, "-o", vector], "The vector in"),
         ([*run, whole, "--temp", "hot"], "--temp"),
         ([*run, whole, "-c", "-5"], "context"),
         (["train", "Be bold.", "-m", whole, "-o", tmp_path / "no" / "v.gguf"], "does not exist"),
@@ -126,6 +144,12 @@ def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
     ]:
         assert cause in cli(*arguments, fails=True)
     assert ggsteer.Vector.load(vector).digest == VECTOR.digest
+
+
+def test_a_bar_shows_during_a_long_step(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress.stage("Fitting", 2):
+        assert any(time.sleep(0.1) or "Fitting" in capsys.readouterr().err for _ in range(100))
 
 
 def test_text_cannot_drive_a_terminal(capsys, monkeypatch):

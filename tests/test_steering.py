@@ -198,6 +198,25 @@ def test_architectures_match_stock_llama_cpp(gguf_of, kind, placement):
             assert distance(all_logits(model, TOKENS, vector), stock_logits(gguf_of(kind), TOKENS, vector)) < CLOSE
 
 
+def test_rules_scale_add_and_save_as_vectors_do(tmp_path):
+    other = random_vector(2, range(BLOCKS))
+    half, direction = Rule(VECTOR, 0.5), VECTOR.directions[1]
+    assert (np.float32(4) * -half).strength == -2
+    for mixed in (half + other, other + half, Rule(other) - -half, sum([half, other]), sum([VECTOR / 2, other])):
+        assert np.allclose(mixed.directions[1], direction / 2 + other.directions[1])
+    half.save(tmp_path / "half.gguf")
+    assert np.allclose(ggsteer.Vector.load(tmp_path / "half.gguf").directions[1], direction / 2)
+    with pytest.raises(Error, match="in a list"):
+        half + Rule(other, when="reply")
+
+
+def test_names_stand_for_rules_and_readings(model, tmp_path):
+    VECTOR.save(file := tmp_path / "v.gguf")
+    named = model.chat("a", f"{file}:-0.5:reply", watch=f"{file}@2", **GREEDY)
+    model.forget()
+    assert named == model.chat("a", Rule(VECTOR, -0.5, when="reply"), watch=Reading.along(VECTOR, 2), **GREEDY)
+
+
 def test_strength_zero_is_no_steering(model):
     plain = all_logits(model, TOKENS)
     assert np.array_equal(all_logits(model, TOKENS, Rule(VECTOR, 0)), plain)
@@ -222,7 +241,8 @@ def test_an_architecture_that_cannot_be_steered_is_named(gguf_of):
         (lambda: Rule(VECTOR, operator="clamp", value={0: 1}), "layer 1"),
         (lambda: Rule(1e30 * VECTOR, 1e30), "NaN"),
         (lambda: Rule(VECTOR, 1e25), "overflowed"),
-        (lambda: "pirate", "ggsteer.rule"),
+        (lambda: "pirat", "Did you mean pirate"),
+        (lambda: 3, "Steer with a Vector"),
     ],
 )
 def test_bad_steering_is_refused_and_the_model_goes_on(model, steer, message):
@@ -247,7 +267,7 @@ def test_doubtful_steering_is_obeyed_with_one_warning(model, rule, message):
     assert distance(steered[0], all_logits(model, TOKENS)) > 0.1
 
 
-def test_apply_to_transformers(module):
+def test_apply_to_transformers(module, tmp_path):
     def logits():
         return module(torch.tensor([TOKENS])).logits[0].numpy()
 
@@ -258,3 +278,6 @@ def test_apply_to_transformers(module):
             assert distance(logits(), expected[1]) < 1e-5
         assert distance(logits(), expected[0]) < 1e-5
     assert np.array_equal(logits(), plain)
+    VECTOR.save(tmp_path / "v.gguf")
+    with ggsteer.apply(module, str(tmp_path / "v.gguf")):
+        assert distance(logits(), expected[0]) < 1e-5

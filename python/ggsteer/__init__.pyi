@@ -1,6 +1,7 @@
 from .api import apply as apply
 from .api import bake as bake
 from .api import load as load
+from .api import rule as rule
 from .errors import Error as Error
 from .errors import SteeringWarning as SteeringWarning
 from .lookup import find_probe as find_probe
@@ -26,7 +27,6 @@ from .runtime.generation import Reply as Reply
 from .runtime.generation import Stream as Stream
 from .runtime.generation import Token as Token
 from .runtime.model import Model as Model
-from .specs import rule as rule
 from .steering import Contrast as Contrast
 from .steering import Gate as Gate
 from .steering import Monitor as Monitor

@@ -1,18 +1,25 @@
 """The two ways in: a model that ggsteer runs, or one that an app already has."""
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import Error
+from . import specs
+from .backend import Backend
+from .errors import Error, warn
+from .lookup import Lookup
 from .runtime import sources
 from .runtime.adapters import Lora
-from .runtime.existing import steering_llama
-from .runtime.model import Model
+from .runtime.existing import borrowed_weights, steering_llama
+from .runtime.model import Model, Names, check_limits
 from .runtime.tensors import shard_names
-from .steering import Steer
+from .runtime.weights import Weights
+from .steering import Rule, Shift, Steer, flatten
+
+_NAMES = Names(lambda spec, model: rule(spec, model), lambda spec, model: Lookup(model).reading(spec))
 
 
 def load(
@@ -31,16 +38,10 @@ def load(
     default, where the build has a GPU. `rpc` lists workers as "HOST:PORT". `parallel` bounds one batch's sequences.
     `lora` lists LoRA adapters' files, each alone or paired with its scale.
     """
+    check_limits(context, threads, parallel)
     found = sources.find(source)
-    model = Model(
-        found.path,
-        context=context,
-        threads=threads,
-        gpu_layers=gpu_layers,
-        rpc=rpc,
-        parallel=parallel,
-        checkpoint=found.checkpoint,
-    )
+    weights = Weights.load(found.path, gpu_layers, [rpc] if isinstance(rpc, str) else rpc)
+    model = Model(weights, _NAMES, context=context, threads=threads, parallel=parallel, checkpoint=found.checkpoint)
     model.adapt(lora)
     return model
 
@@ -51,18 +52,50 @@ def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
 
     if model.weights.adapters.chosen:
         raise Error("A LoRA adapter cannot be baked in. Merge it first, with llama.cpp's llama-export-lora.")
-    vector = model.shape.plain_vector(steer, "A baked model")
+    vector = model.shape.plain_vector(model.parts(steer), "A baked model")
     if vector is None:
         raise Error("There is nothing to bake. Give a vector.")
     baking.bake([Path(name) for name in shard_names(str(model.weights.path))], Path(output), vector.directions)
 
 
+def rule(spec: str, model: Any) -> Rule | Shift:
+    """For example "pirate", "happy.gguf:-0.5", "dogs:1.2:reply:layers=10-20" or "words:male-female".
+
+    `model` is ours, a `llama_cpp.Llama` or a transformers model. Its weights are not loaded again.
+    """
+    if not isinstance(spec, str):
+        raise Error(f'`rule` takes a text and then a model, as in rule("pirate", model), not {spec!r:.60}.')
+    if isinstance(model, Backend):
+        return specs.parse(spec, Lookup(model))
+    if _is_llama(model):
+        with Model(borrowed_weights(model), _NAMES) as borrowed:
+            return rule(spec, borrowed)
+    from .pytorch.backend import load_checkpoint
+
+    return rule(spec, load_checkpoint(model))
+
+
 def apply(llm: Any, steer: Steer) -> AbstractContextManager[None]:
     """Steers a `llama_cpp.Llama` or a transformers model inside a `with` block. An inner block replaces the outer."""
-    if hasattr(llm, "create_chat_completion"):
-        return steering_llama(llm, steer)
-    if hasattr(llm, "named_modules"):
-        from .pytorch.hooks import steering_module
+    if _is_llama(llm):
+        steering = steering_llama
+    else:
+        from .pytorch.hooks import steering_module as steering
+    parts = flatten(steer, lambda spec: rule(spec, llm))
 
-        return steering_module(llm, steer)
-    raise Error(f"`apply` steers a llama_cpp.Llama or a transformers model, not a {type(llm).__name__}.")
+    @contextmanager
+    def block() -> Iterator[None]:
+        unused.detach()
+        with steering(llm, parts):
+            yield
+
+    manager = block()
+    unused = weakref.finalize(manager, warn, "`apply` steered nothing. Write `with ggsteer.apply(llm, vector):`.")
+    return manager
+
+
+def _is_llama(model: Any) -> bool:
+    """Else it is a transformers model."""
+    if not hasattr(model, "create_chat_completion") and not hasattr(model, "named_modules"):
+        raise Error(f"Expected a llama_cpp.Llama or a transformers model, not a {type(model).__name__}.")
+    return hasattr(model, "create_chat_completion")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .errors import Error
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model")
 
 

@@ -32,9 +32,24 @@ def is_file(text: str) -> bool:
     return os.path.isfile(user_path(text))  # noqa: PTH113  (pathlib raises on a name too long for a file)
 
 
+def is_in_library(source: str) -> bool:
+    return not is_file(source) and source.casefold() in recipes.library()
+
+
 def find_probe(name_or_path: str, model: Backend) -> Probe:
     """A probe's file, or one of the library: bundled for this model, or else trained once."""
     return Lookup(model).probe(name_or_path)
+
+
+def _vector_hint(source: str) -> str:
+    from difflib import get_close_matches
+
+    if re.search(r"[=:]-?[\d.]+$", source):
+        return "A strength follows a colon, as in pirate:0.8, and only in the --steer of run, chat, sweep and the like."
+    if " " in source:
+        return "`ggsteer train` turns a sentence into a vector."
+    close = get_close_matches(source.casefold(), recipes.library(), 1, 0.75)
+    return f"Did you mean {close[0]}?" if close else f"It has {', '.join(recipes.library())}."
 
 
 class Lookup:
@@ -49,10 +64,10 @@ class Lookup:
     def vector(self, source: str, layer: int | None = None) -> Vector:
         """A vector's file, or a recipe: its bundled vector if there is one for this model, else trained once."""
         path = user_path(source)
-        in_library = not path.is_file() and source.casefold() in recipes.library()
+        in_library = is_in_library(source)
         if not in_library and path.suffix.lower() != ".toml":
-            if not path.exists() and not path.suffix:
-                raise Error(f"{source!r} is neither a file nor in the library: {', '.join(recipes.library())}.")
+            if not path.exists() and not path.suffix[1:2].isalpha():
+                raise Error(f"{source!r} is neither a file nor in the library. {_vector_hint(source)}")
             return Vector.load(path, layer, self.model.shape.blocks)
         if in_library and (ready := self.ready_vector(source.casefold())):
             return ready

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event, Thread
 
 note = logging.getLogger("ggsteer").info
 # Is told each stage's name and the share of it that is done, in place of a bar.
@@ -27,5 +28,20 @@ def stage(name: str, total: int) -> Iterator[Callable[[int], object]]:
     from tqdm import tqdm
 
     layout = "{desc}: {percentage:3.0f}% {bar} {elapsed}, {remaining} left"
-    with tqdm(desc=name, total=total, disable=None, leave=False, delay=0.3, bar_format=layout) as bar:
-        yield bar.update
+    with tqdm(
+        desc=name, total=total, disable=None, leave=False, delay=0.3, miniters=0, smoothing=0, bar_format=layout
+    ) as bar:
+        ended = Event()
+
+        def tick() -> None:
+            """tqdm draws only when it is told of work, and one step can take long."""
+            while not ended.wait(0.5):
+                bar.update(0)
+
+        ticker = Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield bar.update
+        finally:
+            ended.set()
+            ticker.join()

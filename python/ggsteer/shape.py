@@ -81,10 +81,8 @@ class Shape:
         self.check(rule.vector)
         if rule.gate:
             self.check_reading(rule.gate.reading, "gate's reading")
-        facts = rule.vector.facts
-        usable = facts.usable_range
-        if usable and rule.operator == "add" and not usable[0] - 1e-6 <= rule.strength <= usable[1] + 1e-6:
-            fluent = f"the range that stayed fluent, {usable[0]:.2g} to {usable[1]:.2g}"
+        if not rule.is_in_range:
+            fluent = f"the range that stayed fluent, {rule.vector.facts.lowest:.2g} to {rule.vector.facts.highest:.2g}"
             self._warn_once(rule.vector.digest, f"Strength {rule.strength:g} is outside {fluent}.")
 
     def plain_vector(self, steer: Steer, user: str) -> Vector | None:
@@ -96,8 +94,7 @@ class Shape:
                     f"{user} can only add a fixed vector. Other operators, times and gates need `ggsteer.load`."
                 )
             self.check_rule(rule)
-            part = rule.vector * rule.strength
-            total = part if total is None else total + part
+            total = rule.as_vector() if total is None else total + rule.as_vector()
         return total
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .backend import Backend
 from .errors import Error
 from .lookup import WORDS, Lookup, is_file
 from .steering import Gate, Rule, Shift, When
@@ -23,11 +22,6 @@ _SUFFIX = re.compile(
     rf"|if=(?P<gate>.+)(?P<side>[<>])(?P<threshold>{NUMBER}))$",
     re.IGNORECASE,
 )
-
-
-def rule(spec: str, model: Backend) -> Rule | Shift:
-    """For example "pirate", "happy.gguf:-0.5", "dogs:1.2:reply:layers=10-20" or "words:male-female"."""
-    return parse(spec, Lookup(model))
 
 
 def parse(spec: str, lookup: Lookup) -> Rule | Shift:

@@ -1,7 +1,8 @@
 """Rules for applying a vector: the operator, the strength, when, and on what condition."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
 
@@ -119,6 +120,8 @@ class Rule:
     when: When | Literal["always", "prompt", "reply"] = "always"
     gate: Gate | None = None
 
+    __array_ufunc__ = None  # so that a NumPy scalar times a rule is a rule
+
     def __post_init__(self) -> None:
         if not isinstance(self.vector, Vector):
             raise Error(f"A rule needs a Vector, not {self.vector!r}.")
@@ -138,6 +141,37 @@ class Rule:
     def is_plain(self) -> bool:
         """Whether it adds one fixed vector everywhere, as stock llama.cpp can."""
         return self.operator == "add" and self.timing == ALWAYS and not self.keep_norm and self.gate is None
+
+    @property
+    def is_in_range(self) -> bool:
+        """False if it adds more or less than calibration saw stay fluent."""
+        lowest, highest = self.vector.facts.usable_range or (-math.inf, math.inf)
+        return self.operator != "add" or lowest - 1e-6 <= self.strength <= highest + 1e-6
+
+    def as_vector(self) -> Vector:
+        """With the strength folded in."""
+        if not self.is_plain:
+            raise Error("A rule with an operator, a time or a gate is no plain vector. Combine such rules in a list.")
+        return self.vector * self.strength
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.as_vector().save(path)
+
+    def __mul__(self, factor: float) -> "Rule":
+        return replace(self, strength=self.strength * finite(factor, "A strength"))
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Rule":
+        return self * -1
+
+    def __add__(self, other: "Rule | Vector") -> Vector:
+        return (other.as_vector() if isinstance(other, Rule) else other) + self.as_vector()
+
+    __radd__ = __add__
+
+    def __sub__(self, other: "Rule | Vector") -> Vector:
+        return self + -other
 
     def bounds(self, layer: int) -> tuple[float, float]:
         """Where remove, clamp, cap and floor keep the projection."""
@@ -190,19 +224,21 @@ class Shift:
 
 
 Part: TypeAlias = Rule | Contrast | Shift
-Steer: TypeAlias = Vector | Part | Iterable["Steer"] | None
+Steer: TypeAlias = str | Vector | Part | Iterable["Steer"] | None
 
 
-def flatten(steer: Steer) -> list[Part]:
+def flatten(steer: Steer, look_up: Callable[[str], Part] | None = None) -> list[Part]:
     if steer is None:
         return []
+    if isinstance(steer, str) and look_up:
+        return [look_up(steer)]
     if isinstance(steer, Vector):
         return [Rule(steer, operator="remove" if steer.facts.operator == "remove" else "add")]
     if isinstance(steer, Part):
         return [steer]
     if isinstance(steer, str | bytes) or not isinstance(steer, Iterable):
         raise Error(f"Steer with a Vector, a Rule or a list of them, not {steer!r}. `ggsteer.rule` looks up names.")
-    return [rule for part in steer for rule in flatten(part)]
+    return [rule for part in steer for rule in flatten(part, look_up)]
 
 
 def scaled(steer: Steer, factor: float) -> list[Part]:

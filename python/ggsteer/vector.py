@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral, Real
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -82,9 +83,7 @@ class Vector:
         """As GGUF, unless the name ends in .safetensors or .npz."""
         from ggsteer_convert import control_vector, foreign
 
-        path = user_path(path)
-        if path.suffix.lower() in (".pt", ".pth", ".pkl", ".npy", ".svec", ".json"):
-            raise Error(f"A vector is saved as .gguf, .safetensors or .npz, not {path.suffix}.")
+        check_vector_name(path := user_path(path))
         check_spares_models(path)
         write = foreign.export if path.suffix.lower() in foreign.EXPORTS else control_vector.write
         write(path, control_vector.VectorFile(dict(self.directions), asdict(self.facts)))
@@ -124,6 +123,9 @@ class Vector:
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: float) -> "Vector":
+        return self * (1 / divisor)
+
     def __neg__(self) -> "Vector":
         return self * -1
 
@@ -139,6 +141,10 @@ class Vector:
             warn(f"Adding vectors that were trained for different models: {origin.model} and {other.facts.model}.")
         return Vector(summed, Facts(origin.model, origin.model_id, origin.model_blocks, origin.architecture, "sum"))
 
+    def __radd__(self, start: int) -> "Vector":
+        """For `sum`."""
+        return self if start == 0 else NotImplemented
+
     def __sub__(self, other: "Vector") -> "Vector":
         return self + -other
 
@@ -148,6 +154,11 @@ class Vector:
     def __repr__(self) -> str:
         origin = self.facts.sentence or self.facts.method
         return f"Vector(layers {spell_layers(self.layers)}, width {self.width}, {origin!r})"
+
+
+def check_vector_name(path: Path) -> None:
+    if path.suffix.lower() in (".pt", ".pth", ".pkl", ".npy", ".svec", ".json"):
+        raise Error(f"A vector is saved as .gguf, .safetensors or .npz, not {path.suffix}.")
 
 
 def spell_layers(layers: Iterable[int]) -> str:

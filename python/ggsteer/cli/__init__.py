@@ -7,12 +7,13 @@ import argparse
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import Error, SteeringWarning
 from .commands import add_command
@@ -22,6 +23,11 @@ _COMMANDS = "train run chat sweep serve calibrate convert bake bench probe lorra
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1,0,1 is a value, not a flag
+        self.set_defaults(parser=self)
+
     def error(self, message: str) -> NoReturn:
         say(f"error: {message} (see `{self.prog} --help`)")
         sys.exit(2)
@@ -43,13 +49,22 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         else:
             source = Path(__file__).with_name(f"{name}.py").read_text("utf-8")
             commands.add_parser(name, help=source.partition("\n")[0].strip('"'))
-    top.set_defaults(run=lambda arguments: top.print_help())
+    top.add_argument("--version", action="store_true", help="show the version")
+    top.set_defaults(run=lambda arguments: _show_version() if arguments.version else top.print_help())
     return top
+
+
+def _show_version() -> None:
+    from importlib.metadata import version
+
+    print(f"ggsteer {version('ggsteer')}, llama-cpp-python {version('llama-cpp-python')}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    arguments = parser(argv).parse_args(argv)
+    arguments, unknown = parser(argv).parse_known_args(argv)
+    if unknown:  # argparse would point to the top command's help
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     for stream, errors in [(sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)

@@ -4,6 +4,7 @@ ggsteer bake --steer pirate:0.8 -o pirate-model.gguf
 """
 
 import json
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from ggsteer_convert.files import replacing
@@ -14,7 +15,7 @@ from . import options
 
 
 def add_options(parser: ArgumentParser) -> None:
-    options.add_steering(parser, required=True)
+    options.add_steering(parser, required=True, known="layers=A-B, layer=N")
     options.add_output(parser, "where to write the model; a Modelfile goes beside it")
     options.add_model(parser)
 
@@ -23,11 +24,11 @@ def run(arguments: Namespace) -> None:
     from ..api import bake
 
     output = arguments.output
-    options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), is_model=True)
+    options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), kind="model")
     with options.load_model(arguments) as model:
         bake(model, options.rules(arguments, model), output)
     modelfile = output.with_name(f"{output.stem}.Modelfile")
     if not modelfile.exists():  # one that is there may have been edited, and points at the same name
         with replacing(modelfile) as partial:
             partial.write_text(f"FROM {json.dumps(f'./{output.name}', ensure_ascii=False)}\n", "utf-8")
-    note(f"Wrote {output}. For Ollama: ollama create NAME -f {modelfile}")
+    note(f"Wrote {output}. For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")

@@ -11,6 +11,7 @@ from ggsteer_convert.files import replacing
 
 from ..contrast.datasets import load_columns
 from ..errors import Error, finite, require_extra
+from ..hub import DEFAULT_MODEL
 from ..lookup import Lookup
 from ..progress import note
 from ..training.recipes import Recipe, library
@@ -57,7 +58,7 @@ def run(arguments: Namespace) -> None:
     from ..runtime import sources
 
     if arguments.output:
-        options.check_output(arguments.output, arguments.vector, arguments.model, arguments.prompts)
+        options.check_output(arguments.output, arguments.vector, arguments.model, arguments.prompts, kind="report")
     if not arguments.vector and not arguments.lora:
         raise Error("Give a vector to measure, or an adapter with --lora.")
     source = arguments.vector or ""
@@ -84,7 +85,7 @@ def run(arguments: Namespace) -> None:
     names = (
         _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).upper().split(",")
     )
-    name = sources.split_quantization(str(options.model_source(arguments) or sources.DEFAULT_MODEL))[0]
+    name = sources.split_quantization(str(options.model_source(arguments) or DEFAULT_MODEL))[0]
     paths = {
         each: model.weights.path if each == own else sources.find(f"{name}:{each}").path
         for each in map(str.strip, names)

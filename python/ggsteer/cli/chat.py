@@ -4,6 +4,7 @@ ggsteer chat --steer pirate
 ggsteer chat --watch honest --stop-on harmful
 """
 
+import re
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -18,7 +19,7 @@ from .output import say, show
 if TYPE_CHECKING:
     from ..runtime.model import Model
 
-_HELP = """/steer NAME:STRENGTH ...   steer with these from now on; /steer off stops
+_HELP = """/steer NAME:STRENGTH ...   steer with these from now on; /steer off stops; alone, shows them
 /regen                     answer the last message again
 /clear                     forget the conversation
 /exit, /bye or Ctrl-D      leave
@@ -35,9 +36,10 @@ def run(arguments: Namespace) -> None:
         model.tokenizer.render("")  # fails now if there is no chat template
         chat = _Chat(model, arguments)
         if sys.stdin.isatty():
-            say(f"{model.shape.name}. /help lists the commands.")
+            say(f"{model.shape.name}. Steering: {' '.join(arguments.steer) or 'off'}. /help lists the commands.")
+            watching.explain_colours(arguments)
         for line in _lines():
-            if line.strip() in ("/exit", "/bye"):
+            if line.strip() in ("/exit", "/bye", "/quit"):
                 break
             try:
                 chat.take(line.strip())
@@ -74,6 +76,7 @@ class _Chat:
         self._system = arguments.system_prompt
         self._sampling = options.sampling(arguments)
         self._steer = options.steering(arguments, model)
+        self._names: list[str] = arguments.steer or ["off"]
         self._watcher = watching.Watcher(arguments, model)
         self._messages: list[dict[str, str]] = []
 
@@ -86,26 +89,27 @@ class _Chat:
             self._set_steering(rest)
         elif command == "/clear":
             self._messages = []
+            say("The conversation is forgotten.")
         elif command == "/regen" and self._messages:
             if self._sampling["seed"] is not None:
                 self._sampling["seed"] += 1
             self._answer(self._messages[:-1])
         elif command == "/regen":
             raise Error("There is no answer to write again.")
-        elif command == "/help":
+        elif command in ("/help", "/?"):
             say(_HELP)
         else:
             raise Error(f"There is no command {command}. /help lists them.")
 
     def _set_steering(self, text: str) -> None:
+        text = re.sub(rf"(?<=\S)\s+(?={specs.NUMBER}(\s|$))", ":", text)  # "pirate 0.5"
         try:
             names = shlex.split(text.replace("\\", "\\\\"))  # a backslash is part of a path
         except ValueError as fault:
             raise Error(f"{fault}.") from fault
-        if not names:
-            raise Error("Say /steer NAME:STRENGTH, or /steer off.")
-        self._steer = [] if names == ["off"] else [specs.rule(name, self._model) for name in names]
-        say(f"Steering: {' '.join(names)}.")
+        if names:
+            self._steer, self._names = self._model.parts(None if names == ["off"] else names), names
+        say(f"Steering: {' '.join(self._names)}.")
 
     def _answer(self, messages: list[dict[str, str]]) -> None:
         messages = self._fitting(messages)

@@ -3,17 +3,18 @@
 ggsteer convert repeng-vector.pkl -o happy.gguf
 ggsteer convert direction.npy --layer 15 --calibrate -m model.gguf -o happy.gguf
 ggsteer convert happy.gguf -o happy.safetensors
+ggsteer convert pirate -o pirate.gguf
 """
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
+from ..lookup import Lookup, is_in_library
 from ..vector import Vector
 from . import options
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, help=".gguf, .pt, .pkl, .npy, .npz, .safetensors or .svec")
+    parser.add_argument("input", help=".gguf, .pt, .pkl, .npy, .npz, .safetensors or .svec; or a name from the library")
     options.add_output(parser, ".gguf, .safetensors or .npz")
     parser.add_argument(
         "--layer",
@@ -27,8 +28,9 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.input, arguments.model)
-    model = options.load_model(arguments) if arguments.calibrate or options.model_source(arguments) else None
-    vector = Vector.load(arguments.input, arguments.layer, model.shape.blocks if model else None)
+    needs_model = arguments.calibrate or options.model_source(arguments) or is_in_library(arguments.input)
+    model = options.load_model(arguments) if needs_model else None
+    vector = (Lookup(model).vector if model else Vector.load)(arguments.input, arguments.layer)
     if model:
         model.shape.check(vector)
     if model and arguments.calibrate:

@@ -1,6 +1,7 @@
 """Describe a vector, a probe, a lens or an adapter.
 
 ggsteer info pirate.gguf
+ggsteer info anger
 """
 
 from argparse import ArgumentParser, Namespace
@@ -10,19 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from ggsteer_convert.files import gguf_kind
+from ggsteer_convert.files import BAKED, MIB, gguf_kind
 
+from ..errors import Error
+from ..hub import DEFAULT_MODEL
 from ..vector import Vector, spell_layers
 from .output import add_json, show, show_json
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path)
+    parser.add_argument("file", type=Path, help="or a name from the library, as bundled for the default model")
     add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
+    if not arguments.file.exists():
+        arguments.file = _bundled(str(arguments.file).casefold()) or arguments.file
     kind = gguf_kind(arguments.file)
+    if kind in ("model", BAKED) and arguments.file.stat().st_size > 64 * MIB:  # a smaller one is told by its contents
+        raise Error(f"{arguments.file} is a {'baked ' * (kind == BAKED)}model, not a vector, probe, lens or adapter.")
     if kind == "probe":
         from ..reading.probe import Probe
         from .probe import describe
@@ -37,6 +44,13 @@ def run(arguments: Namespace) -> None:
         (show_json if arguments.json else _show_lines)(facts)
     else:
         _describe_vector(Vector.load(arguments.file), arguments)
+
+
+def _bundled(name: str) -> Path | None:
+    from ..training.recipes import library_folder
+
+    files = library_folder().glob(f"**/{DEFAULT_MODEL.partition('/')[2]}/*.gguf")
+    return min((file for file in files if file.stem == name), default=None)  # a vector comes before a probe
 
 
 def _describe_vector(vector: Vector, arguments: Namespace) -> None:

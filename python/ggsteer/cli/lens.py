@@ -98,7 +98,7 @@ def _fit(arguments: Namespace) -> None:
     """
     from ..reading.lens_fitting import fit_lens
 
-    options.check_output(arguments.output, arguments.data, arguments.model)
+    options.check_output(arguments.output, arguments.data, arguments.model, kind="lens")
     texts = load_texts(arguments.data, arguments.text_column) if arguments.data else None
     with options.load_model(arguments) as model:
         plain = texts and list(map(model.tokenizer.as_prompt, texts))
@@ -120,7 +120,7 @@ def _import(arguments: Namespace) -> None:
     """
     from ..reading.lens import Lens
 
-    options.check_output(arguments.output, arguments.folder, arguments.folder / "params.pt")
+    options.check_output(arguments.output, arguments.folder, arguments.folder / "params.pt", kind="lens")
     Lens.load(arguments.folder).save(arguments.output)
     note(f"Wrote {arguments.output}.")
 
@@ -132,7 +132,7 @@ def _detect(arguments: Namespace) -> None:
     """
     from ..reading.injection import InjectionDetector
 
-    if arguments.check and arguments.prompt:
+    if arguments.check and (arguments.prompt or arguments.file):
         raise Error("Give the prompts to check with -p or with --check, not both.")
     ordinary = load_texts(arguments.data, arguments.text_column)
     prompts = load_texts(arguments.check, arguments.text_column) if arguments.check else [options.prompt(arguments)]

@@ -27,7 +27,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from ..training.lorra import train_lorra
 
-    options.check_output(arguments.output, arguments.model)
+    options.check_output(arguments.output, arguments.model, kind="adapter")
     layers = parse_layers(arguments.layers) if arguments.layers else None
     settings = {name: getattr(arguments, name) for name in ("strength", "rank", "effort", "seed", "device")}
     with options.load_model(arguments) as model:

@@ -9,23 +9,32 @@ from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
-from ggsteer_convert.files import check_spares_models, check_writable
+from ggsteer_convert.files import check_spares_models, check_writable, gguf_kind, user_path
 
 from .. import specs
+from ..contrast.tables import read_text
 from ..errors import Error
-from ..lookup import Lookup, is_file
+from ..hub import is_repository
+from ..lookup import is_file
 from ..progress import note
 from ..sampling import DEFAULTS, Sampling, with_defaults
 from ..steering import Contrast, Part
 from ..tokenizer import Tokens
-from ..vector import Vector, spell_layers
+from ..vector import Vector, check_vector_name, spell_layers
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
 
+_SMALL_KINDS = {
+    "controlvector": "vector",
+    "steeringvector": "vector",
+    "probe": "probe",
+    "lens": "lens",
+    "adapter": "adapter",
+}
 _SAMPLING_FLAGS = {
-    "max_tokens": (["-n", "--n-predict"], int, "the most tokens in a reply; -1: no limit"),
-    "temperature": (["--temp"], float, "0 takes the likeliest token"),
+    "max_tokens": (["-n", "--n-predict", "--max-tokens"], int, "the most tokens in a reply; -1: no limit"),
+    "temperature": (["--temp", "--temperature"], float, "0 takes the likeliest token"),
     "top_k": (["--top-k"], int, "0: off"),
     "top_p": (["--top-p"], float, "1: off"),
     "min_p": (["--min-p"], float, "0: off"),
@@ -69,6 +78,8 @@ def model_source(arguments: Namespace) -> Any:
 def load_model(arguments: Namespace, source: Any = None) -> "Model":
     from ..api import load
 
+    if arguments.model and not user_path(arguments.model).exists() and is_repository(arguments.model.as_posix()):
+        raise Error(f"{arguments.model} does not exist. If it is a Hugging Face repository, give it with -hf.")
     # llama.cpp loads without Python's lock, so what is needed next can be imported meanwhile.
     Thread(target=lambda: list(map(import_module, ["psutil", "ggsteer_convert.foreign"]))).start()
     return load(
@@ -82,14 +93,15 @@ def load_model(arguments: Namespace, source: Any = None) -> "Model":
     )
 
 
-def add_steering(parser: ArgumentParser, required: bool = False) -> None:
+def add_steering(parser: ArgumentParser, required: bool = False, known: str = specs.OPTIONS) -> None:
     parser.add_argument(
         "--steer",
+        "--control-vector",
         action="append",
         default=[],
         required=required,
         metavar="NAME_OR_PATH[:STRENGTH][:OPTION]",
-        help=f"may be repeated. Options: {specs.OPTIONS}",
+        help=f"may be repeated. Options: {known}",
     )
 
 
@@ -107,8 +119,7 @@ def add_generation(parser: ArgumentParser) -> None:
 
 
 def rules(arguments: Namespace, model: "Model") -> list[Part]:
-    lookup = Lookup(model)
-    return [specs.parse(spec, lookup) for spec in arguments.steer]
+    return model.parts(arguments.steer)
 
 
 def steering(arguments: Namespace, model: "Model") -> list[Part]:
@@ -124,7 +135,9 @@ def sampling(arguments: Namespace) -> Sampling:
 
 
 def add_prompt(parser: ArgumentParser, raw: str = "continue the text, with no chat template") -> None:
-    parser.add_argument("-p", "--prompt", metavar="TEXT", help="read from standard input if absent")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="read from standard input if absent")
+    source.add_argument("-f", "--file", type=Path, metavar="FILE", help="that holds the prompt")
     parser.add_argument("--raw", action="store_true", help=raw)
 
 
@@ -143,10 +156,15 @@ def text_tokens(arguments: Namespace, model: "Model", text: str) -> Tokens:
 def prompt(arguments: Namespace) -> str:
     if arguments.prompt is not None:
         return arguments.prompt
-    piped = "" if sys.stdin.isatty() else sys.stdin.read()
-    if not piped.strip():
-        raise Error("Give a prompt with -p, or on standard input.")
-    return piped if arguments.raw else piped.strip()
+    text = read_text(arguments.file, "a prompt") if arguments.file else "" if sys.stdin.isatty() else sys.stdin.read()
+    if not text.strip():
+        raise Error("Give a prompt with -p, in a file with -f, or on standard input.")
+    return text if arguments.raw else text.strip()
+
+
+def check_sentence(sentence: str | None) -> None:
+    if sentence and is_file(sentence) and Path(sentence).suffix:
+        raise Error(f"{sentence} is a file, not a sentence. Give a data set with --data, or a recipe with --recipe.")
 
 
 def add_output(parser: ArgumentParser, what: str) -> None:
@@ -160,14 +178,19 @@ def check_needs(arguments: Namespace, **needs: str) -> None:
             raise Error(f"--{option.replace('_', '-')} goes with {'a sentence' if needed == 'sentence' else '--data'}.")
 
 
-def check_output(output: Path, *inputs: str | os.PathLike[str] | None, is_model: bool = False) -> None:
+def check_output(output: Path, *inputs: str | os.PathLike[str] | None, kind: str = "vector") -> None:
     """Before the work starts, and so that a slip of the hand does not overwrite what is being read."""
     check_writable(output)
     for source in inputs:
         if source and output.exists() and Path(source).exists() and output.samefile(source):
             raise Error(f"{output} is also an input. Write to another file.")
-    if not is_model:
+    if kind != "model":
         check_spares_models(output)
+    if kind == "vector":
+        check_vector_name(output)
+    existing = _SMALL_KINDS.get(gguf_kind(output) or "", kind)
+    if existing != kind:
+        raise Error(f"The {existing} in {output} would be lost. Write the {kind} to another file, or delete it first.")
 
 
 def save(vector: Vector, output: Path) -> None:

@@ -71,7 +71,8 @@ def _train(arguments: Namespace) -> None:
     if (arguments.sentence is None) == (arguments.data is None):
         raise Error("Give one thing to train from: a sentence or --data.")
     options.check_needs(arguments, against="sentence", against_data="data", amount_of="data")
-    options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model)
+    options.check_sentence(arguments.sentence)
+    options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model, kind="probe")
     subject = arguments.sentence
     if arguments.data:
         subject = load_examples(arguments.data, arguments.against_data, data_options.columns(arguments))
@@ -97,6 +98,8 @@ def describe(probe: Probe, as_json: bool) -> None:
     show_table(["layer", "accuracy", "AUROC", ""], cells)
     place = "at the last token" if probe.read == "last" else "over the text"
     show(f"\nOn {probe.tested} test examples, read {place}, for {probe.facts.model}.")
+    if probe.tested < 10:
+        show("So few say little about its accuracy.")
 
 
 def _scan(arguments: Namespace) -> None:

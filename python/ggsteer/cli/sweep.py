@@ -7,7 +7,7 @@ import secrets
 from argparse import ArgumentParser, Namespace
 
 from ..errors import Error
-from ..steering import scaled
+from ..steering import Part, Rule, scaled
 from . import options
 from .output import add_json, show_json, show_table
 
@@ -17,9 +17,8 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strengths",
         type=options.numbers,
-        default="-1,-0.5,0,0.5,1",
         metavar="A,B,...",
-        help="each multiplies all the steering (%(default)s)",
+        help="each multiplies all the steering (from -1 to 1, as far as it stays fluent)",
     )
     add_json(parser)
     options.add_generation(parser)
@@ -34,13 +33,18 @@ def run(arguments: Namespace) -> None:
         sampling["seed"] = secrets.randbits(32)  # one for all, so that only the strength differs
     with options.load_model(arguments) as model:
         rules = options.steering(arguments, model)
-        steers = [scaled(rules, strength) for strength in arguments.strengths]
+        strengths = arguments.strengths or [*(s for s in (-1.0, -0.5) if _is_in_range(scaled(rules, s))), 0.0, 0.5, 1.0]
+        steers = [scaled(rules, strength) for strength in strengths]
         raw = arguments.raw or model.tokenizer.template is None
         replies = model.batch([prompt], steers, system=arguments.system_prompt, raw=raw, **sampling)
-    results = list(zip(arguments.strengths, replies, strict=True))
+    results = list(zip(strengths, replies, strict=True))
     if arguments.json:
         show_json([{"strength": strength, "text": reply.text} for strength, reply in results])
     else:
         show_table(
             ["strength", "reply"], [[f"{strength:+g}", reply.text.strip() + "\n"] for strength, reply in results]
         )
+
+
+def _is_in_range(parts: list[Part]) -> bool:
+    return all(part.is_in_range for part in parts if isinstance(part, Rule))

@@ -16,6 +16,7 @@ from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
 from ..errors import Error, require_extra
+from ..progress import note
 from ..training.recipes import Recipe
 from ..vector import parse_layers
 from . import data_options, options
@@ -61,6 +62,7 @@ def run(arguments: Namespace) -> None:
     from ..training.trainer import train
 
     _check_combination(arguments)
+    options.check_sentence(arguments.sentence)
     options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model, arguments.recipe)
     layers = parse_layers(arguments.layers) if arguments.layers else None
     subject = _subject(arguments)
@@ -119,6 +121,7 @@ def _backend(arguments: Namespace) -> Backend:
     if not arguments.checkpoint:
         return options.load_model(arguments)
     require_extra("train", "--checkpoint")
+    note(f"Loading {arguments.checkpoint} in PyTorch.")
     from ..pytorch.backend import load_checkpoint
 
     return load_checkpoint(arguments.checkpoint, device=arguments.device)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ..lookup import Lookup
 from ..steering import Monitor, Reading
 from .output import say
-from .painting import painted
+from .painting import has_colour, painted
 
 if TYPE_CHECKING:
     from ..runtime.generation import Stream
@@ -28,6 +28,12 @@ def add_rate(parser: ArgumentParser | _ArgumentGroup) -> None:
     parser.add_argument(
         "--false-alarms", type=float, default=0.05, metavar="RATE", help="on ordinary text (%(default)s)"
     )
+
+
+def explain_colours(arguments: Namespace) -> None:
+    names = arguments.watch + arguments.monitor + arguments.stop_on
+    if names and has_colour():
+        say(f"Orange: {' or '.join(names)} is present. Blue: absent.")
 
 
 class Watcher:

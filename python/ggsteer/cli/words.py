@@ -108,6 +108,8 @@ def _overlap(arguments: Namespace) -> None:
     """
     from ..reading.words import Geometry
 
+    if len(arguments.concepts) == 1:
+        raise Error("Name at least two concepts to compare, or none for all the bundled ones.")
     if arguments.output:
         check_picture(arguments.output, page=True)
     with options.load_model(arguments) as model:

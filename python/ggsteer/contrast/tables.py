@@ -26,7 +26,7 @@ def column_key(name: object) -> str:
 
 def read(path: Path, expected: Sequence[str]) -> Any:
     """What a JSON file holds, or a list with an entry for each line. `expected` column names mark a table's header."""
-    text, suffix = _text(path), path.suffix.lower()
+    text, suffix = read_text(path), path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return _table(path, text, set(map(column_key, expected)))
     if suffix == ".json":
@@ -41,14 +41,14 @@ def read(path: Path, expected: Sequence[str]) -> Any:
 
 def words_by_line(path: Path) -> list[list[str]]:
     """Of the lines that have any. Spaces separate them only if most lines have no other separator."""
-    lines = [line.strip() for line in _text(path).replace('"', "").split("\n") if line.strip()]
+    lines = [line.strip() for line in read_text(path).replace('"', "").split("\n") if line.strip()]
     is_table = 2 * sum(not set(line).isdisjoint(_SEPARATORS) for line in lines) > len(lines)
     rows = (re.split(f"[{_SEPARATORS}{'' if is_table else ' '}]", line) for line in lines)
     return [words for row in rows if (words := list(filter(None, map(str.strip, row))))]
 
 
-def _text(path: Path) -> str:
-    first_bytes(path, "a data set", SIZE_LIMIT)
+def read_text(path: Path, kind: str = "a data set") -> str:
+    first_bytes(path, kind, SIZE_LIMIT)
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as fault:

@@ -77,16 +77,16 @@ _applied: WeakKeyDictionary[Any, list[dict[int, torch.Tensor]]] = WeakKeyDiction
 
 
 @contextmanager
-def steering_module(module: Any, steer: Steer) -> Iterator[None]:
-    directions = directions_of(steer, shape_of(module))
-    nested = _applied.setdefault(module, [])
+def steering_module(llm: Any, steer: Steer) -> Iterator[None]:
+    directions = directions_of(steer, shape_of(llm))
+    nested = _applied.setdefault(llm, [])
 
     def add_if_innermost(layer: int, hidden: torch.Tensor) -> torch.Tensor:
         return hidden + directions[layer].to(hidden) if nested[-1] is directions else hidden
 
     nested.append(directions)
     try:
-        with watching(module, directions, add_if_innermost):
+        with watching(llm, directions, add_if_innermost):
             yield
     finally:
         nested.pop()

@@ -41,7 +41,8 @@ def shade(scores: Any) -> Any:
 
 
 def visible(token: str) -> str:
-    """With line breaks and other unprintable characters spelled out."""
+    """With line breaks and other unprintable characters spelled out, and spaces too if that is all it holds."""
+    token = token if token.strip(" ") else "␣" * len(token)
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in token)
 
 

@@ -13,7 +13,14 @@ from ..errors import Error
 from ..steering import Steer
 from ..vector import Vector, spell_layers
 from .context import Context, set_native_vector
+from .devices import local_gpus
 from .weights import Weights
+
+
+def borrowed_weights(llm: Any) -> Weights:
+    if llm._ctx.ctx is None:
+        raise Error("The Llama is closed.")
+    return Weights(llm.model, Path(llm.model_path), on_device=bool(local_gpus()))
 
 
 class _Steered:
@@ -24,7 +31,7 @@ class _Steered:
     """
 
     def __init__(self, llm: Any) -> None:
-        weights = Weights(llm.model, Path(llm.model_path), on_device=False)
+        weights = borrowed_weights(llm)
         self.shape = weights.shape
         survey = Context(weights, 256, 2, llm.n_threads)
         self.steerable = {block for block, seen in enumerate(survey.tap.blocks) if seen.adds_vector}

@@ -3,10 +3,9 @@
 import atexit
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Self, Unpack
+from typing import NamedTuple, Self, TypeAlias, Unpack
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from ..cache import stamp
 from ..errors import Error
 from ..prefix_tree import PrefixTree
 from ..sampling import Sampling, with_defaults
-from ..steering import Contrast, Reading, Rule, Shift, Steer, When, flatten
+from ..steering import Contrast, Part, Reading, Rule, Shift, Steer, When, flatten
 from ..tokenizer import Prompt, Tokens, conversation
 from ..vector import Vector
 from . import devices
@@ -34,34 +33,36 @@ from .weights import Vocabulary, Weights
 _BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
 
 
+Watch: TypeAlias = Reading | str | Sequence[Reading | str]
+
+
+class Names(NamedTuple):
+    """How the layers above turn a name into steering, or into a reading, for a model."""
+
+    steering: Callable[[str, "Model"], Part]
+    reading: Callable[[str, "Model"], Reading]
+
+
 class Model(Backend):
-    """Safe to use from several threads: calls that overlap share a batch."""
+    """From `ggsteer.load`. Safe to use from several threads: calls that overlap share a batch."""
 
     tokenizer: Vocabulary
 
     def __init__(
         self,
-        path: Path,
+        weights: Weights,
+        names: Names,
         *,
         context: int = 4096,
         threads: int | None = None,
-        gpu_layers: int = -1,
-        rpc: Sequence[str] = (),
         parallel: int | None = None,
         checkpoint: str | None = None,
     ) -> None:
         """`context` is the tokens that all sequences share, or 0 for as many as the model was trained on.
         `parallel` is the most sequences in one batch. `checkpoint` is what the file was converted from."""
-        limits = [
-            ("context", context, 0, 2**24),
-            ("threads", threads, 1, 512),
-            ("parallel", parallel, 2, MOST_SEQUENCES),
-        ]
-        for name, value, low, high in limits:
-            if value is not None and not low <= value <= high:
-                raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
         self.checkpoint = checkpoint
-        self.weights = Weights.load(path, gpu_layers, [rpc] if isinstance(rpc, str) else rpc)
+        self.weights = weights
+        self._names = names
         self.shape = self.weights.shape
         self.tokenizer = Vocabulary(self.weights)
         self._cells = context or self.weights.trained_length
@@ -81,15 +82,17 @@ class Model(Backend):
         steer: Steer = None,
         *,
         system: str | None = None,
-        watch: Sequence[Reading] = (),
+        watch: Watch = (),
         **sampling: Unpack[Sampling],
     ) -> Reply:
-        """Answers a text or a list of messages."""
+        """Answers a text or a list of messages.
+
+        `steer` is a vector, a rule, a name such as "pirate:0.8", or a list of them; `watch` likewise takes probes.
+        `sampling` is such as `max_tokens`, `temperature`, `seed` and `stop`; `ggsteer.sampling` lists them all.
+        """
         return self.batch([prompt], [steer], system=system, watch=watch, **sampling)[0]
 
-    def complete(
-        self, text: str, steer: Steer = None, *, watch: Sequence[Reading] = (), **sampling: Unpack[Sampling]
-    ) -> Reply:
+    def complete(self, text: str, steer: Steer = None, *, watch: Watch = (), **sampling: Unpack[Sampling]) -> Reply:
         """Continues a text, with no chat template."""
         return self.batch([text], [steer], raw=True, watch=watch, **sampling)[0]
 
@@ -100,11 +103,11 @@ class Model(Backend):
         *,
         system: str | None = None,
         raw: bool = False,
-        watch: Sequence[Reading] = (),
+        watch: Watch = (),
         **sampling: Unpack[Sampling],
     ) -> Stream:
         """Like `chat`, or with `raw` like `complete`, a token at a time."""
-        job = self.generation(prompt, steer, system, raw, list(watch), sampling)
+        job = self.generation(prompt, steer, system, raw, self._readings(watch), sampling)
         return Stream(self.loop, job, lambda changed: self._rules(changed, prompt, system, raw))
 
     def batch(
@@ -114,13 +117,13 @@ class Model(Backend):
         *,
         system: str | None = None,
         raw: bool = False,
-        watch: Sequence[Reading] = (),
+        watch: Watch = (),
         **sampling: Unpack[Sampling],
     ) -> list[Reply]:
         """Answers each prompt under its own steering, side by side. A list of one goes with all of the other."""
-        if isinstance(prompts, str) or not isinstance(steers, Sequence | None):
+        if isinstance(prompts, str) or isinstance(steers, str) or not isinstance(steers, Sequence | None):
             raise Error("`batch` takes a list of prompts and a list of steerings.")
-        steers, watch = list(map(flatten, [None] if steers is None else steers)), list(watch)
+        steers, watch = list(map(self.parts, [None] if steers is None else steers)), self._readings(watch)
         count = len(steers) if len(prompts) == 1 else len(prompts)
         if len(steers) not in (1, count):
             raise Error(f"There are {len(prompts)} prompts but {len(steers)} steerings.")
@@ -220,6 +223,9 @@ class Model(Backend):
             self._capturer.close()
             self.weights.close()
 
+    def __repr__(self) -> str:
+        return f"Model({self.shape.name!r}, {self.shape.blocks} blocks, width {self.shape.width})"
+
     def __enter__(self) -> Self:
         return self
 
@@ -278,11 +284,19 @@ class Model(Backend):
         tokens = self._encode(prompt, system, raw)
         for reading in watch:
             if not isinstance(reading, Reading):
-                raise Error(f"`watch` takes readings, such as Reading.along(vector), not {reading!r}.")
+                raise Error(f"`watch` takes probes, their names, or Reading.along(vector), not {reading!r}.")
             self.shape.check_reading(reading)
         sampler = Sampler(options, self.weights, tokens)
         rules = self._rules(steer, prompt, system, raw)
         return Generation(tokens, rules, watch, options, self.tokenizer, sampler, self.context_length - len(tokens) + 1)
+
+    def parts(self, steer: Steer) -> list[Part]:
+        """With names looked up."""
+        return flatten(steer, lambda name: self._names.steering(name, self))
+
+    def _readings(self, watch: Watch) -> list[Reading]:
+        listed = [watch] if isinstance(watch, str) or not isinstance(watch, Iterable) else watch
+        return [self._names.reading(each, self) if isinstance(each, str) else each for each in listed]
 
     def _scoring(self, prompt: Tokens, continuation: Tokens, rules: Rules) -> Scoring:
         self._check_length(len(prompt))
@@ -291,7 +305,7 @@ class Model(Backend):
 
     def _rules(self, steer: Steer, prompt: Prompt | None = None, system: str | None = None, raw: bool = False) -> Rules:
         rules: list[Rule | Shift] = []
-        for part in flatten(steer):
+        for part in self.parts(steer):
             if isinstance(part, Rule):
                 self.shape.check_rule(part)
                 rules.append(part)
@@ -328,6 +342,13 @@ class Model(Backend):
             Rule(Vector(dict(zip(layers, shift, strict=True))), when=When(step, step + 1) if step else "reply")
             for step, shift in enumerate(shifts, 1 - last)
         ]
+
+
+def check_limits(context: int, threads: int | None, parallel: int | None) -> None:
+    limits = [("context", context, 0, 2**24), ("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+    for name, value, low, high in limits:
+        if value is not None and not low <= value <= high:
+            raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
 
 
 def _close_at_exit(reference: "weakref.ref[Model]") -> None:

@@ -21,7 +21,6 @@ from .native import Quiet, ggml
 from .tensors import shard_names
 from .weights import Vocabulary, Weights
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNQUANTIZED = ("F32", "F16", "BF16")
 QUANTIZATIONS = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q2_K")
 _TOKENIZER_SAMPLES = (
@@ -38,7 +37,7 @@ class Source:
 
 
 def find(source: str | os.PathLike[str] | None) -> Source:
-    text = DEFAULT_MODEL if source is None else os.fspath(source)
+    text = hub.DEFAULT_MODEL if source is None else os.fspath(source)
     name, quantization = split_quantization(text)
     path = user_path(name)
     if path.is_dir():

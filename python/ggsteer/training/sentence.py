@@ -57,6 +57,7 @@ def from_sentence(
 
         sizes = _typical_sizes(model, first, layers)
         draft = distill.fit(student, first, layers, sizes, seed)
+        note("In a second, last round, the teacher corrects the steered model.")
         corrections = lessons(_CORRECTED_QUESTIONS, 1, Vector(dict(zip(layers, draft, strict=True))))
         directions = distill.fit(student, corrections + first[: len(corrections)], layers, sizes, seed, draft)
     else:

@@ -11,7 +11,7 @@ prompt, or obeys it and forgets the question. So a second run of the model guide
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -127,19 +127,21 @@ def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None 
     def work(own: Sequence[Exercise]) -> list[Lesson]:
         lessons = []
         at_once = max(1, model.most_branches // (3 if student else 2))
-        with progress.stage("Writing examples", len(own)) as advance:
+        with progress.stage("Writing examples", len(own) * _REPLY_TOKENS) as advance:
             for start in range(0, len(own), at_once):
                 writers = [_Writer(model, exercise) for exercise in own[start : start + at_once]]
                 for opening in (True, False):
-                    _write_part(model, writers, student, opening)
+                    _write_part(model, writers, student, opening, advance)
                 lessons += [writer.lesson() for writer in writers]
-                advance(len(writers))
+                advance(sum(_REPLY_TOKENS - len(writer.reply) for writer in writers))
         return lessons
 
     return model.spread(work, exercises)
 
 
-def _write_part(model: Backend, writers: list["_Writer"], student: Vector | None, opening: bool) -> None:
+def _write_part(
+    model: Backend, writers: list["_Writer"], student: Vector | None, opening: bool, advance: Callable[[int], object]
+) -> None:
     runs = 3 if student else 2
     steered = {sign: student * sign for sign in (1, -1)} if student else {}
     prompts = [prompt for writer in writers for prompt in writer.runs(opening)[:runs]]
@@ -148,6 +150,7 @@ def _write_part(model: Backend, writers: list["_Writer"], student: Vector | None
     with model.branches(prompts, steers) as branches:
         while any(going):
             logits = np.split(branches.logits(), len(writers))
+            advance(sum(going))
             going = [
                 goes and writer.write(opening, *own) for goes, writer, own in zip(going, writers, logits, strict=True)
             ]

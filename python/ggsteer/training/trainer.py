@@ -21,6 +21,7 @@ from .recipes import Recipe
 from .sentence import from_sentence
 
 _COMPARED_PAIRS = 8
+_FEWEST_HELD_OUT = 3
 
 
 def train(
@@ -42,6 +43,8 @@ def train(
     A sentence is trained by "distill" or "quick", for a time in proportion to `effort`. A data set is trained by
     "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw` applies no template.
     """
+    if not isinstance(model, Backend):
+        raise Error(f"`train` takes a model from `load` or `load_checkpoint` first, not {model!r:.60}.")
     check_settings(seed, effort)
     if against is not None and not isinstance(subject, str):
         raise Error("`against` is the opposite of a sentence. A data set or a recipe holds both sides itself.")
@@ -68,7 +71,7 @@ def check_settings(seed: int, effort: float = 1.0) -> None:
 
 
 def _report_separation(extraction: Extraction) -> None:
-    if not extraction.separation:
+    if extraction.held_out < _FEWEST_HELD_OUT:
         note("There are too few examples to hold some out and measure their separation.")
         return
     by_layer = "  ".join(f"{layer}:{score:.2f}" for layer, score in extraction.separation.items())
