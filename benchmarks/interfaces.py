@@ -17,6 +17,7 @@ import ggsteer_convert
 from common import SMALL, in_turns, print_row
 from ggsteer.contrast.examples import Examples
 from ggsteer.prefix_tree import PrefixTree
+from ggsteer.reading.unembedding import Unembedding
 from ggsteer.training.teacher import material
 from ggsteer.training.text_checks import words
 from server import post, running
@@ -53,7 +54,7 @@ def starting(model: ggsteer.Model, vector: Path) -> None:
     compare(
         "first token",
         {"llama-cpp-python": python("-c", BARE.format(model.threads), model.weights.path), "run": ours},
-        9,
+        9 if model.weights.parameters < 1e9 else 5,
     )
 
 
@@ -67,13 +68,17 @@ def context(model: ggsteer.Model, vector: Path, probe: ggsteer.Probe, port: int,
         """New each time, so that no cache holds it."""
         return model.tokenizer.decode(model.tokenizer.encode(" ".join(random.choice(WORDS, length)))[:length])
 
+    run = ["-m", "ggsteer", "run", "-m", model.weights.path, "--raw", "-n", 1, "--steer", vector]
+    unembedding = Unembedding.of(model)
     actions = {
         "llama_cpp.Llama": lambda: llm.create_completion(text(), max_tokens=1),
         "complete": lambda: model.complete(text(), steer, max_tokens=1),
-        "server": lambda: post(port, {"prompt": text(), "steer": "v", "max_tokens": 1}),
+        "server": lambda: json.loads(post(port, {"prompt": text(), "steer": "v", "max_tokens": 1})[1])["usage"],
+        "run, with its start": lambda: python(*run, "-p", text())(),
         "scan": lambda: ggsteer.scan(model, probe, text()),
+        "lens, last 8": lambda: ggsteer.look(model, text(), last=8, unembedding=unembedding),
     }
-    compare(f"{length} tokens", actions, 1 if length > 500 else 9)
+    compare(f"{length} tokens", actions, 1 if length > 200 else 5)
 
 
 def training(model: ggsteer.Model, folder: Path, count: int) -> None:
@@ -109,10 +114,8 @@ def main() -> None:
         table = np.random.default_rng(0).normal(0, 0.02, (model.shape.blocks - 1, model.shape.width))
         ggsteer.Vector(dict(enumerate(table, 1))).save(vector := Path(folder, "v.gguf"))
         starting(model, vector)
-        with running(sys.executable, "-m", "ggsteer", "serve", "-m", model.weights.path, "--vector", vector) as (
-            port,
-            _,
-        ):
+        serve = [sys.executable, "-m", "ggsteer", "serve", "-m", model.weights.path, "--vector", vector]
+        with running(*serve) as (port, _):
             for length in (20, arguments.tokens):
                 context(model, vector, probe, port, length)
         for count in (10, arguments.pairs):

@@ -32,6 +32,7 @@ TOKENS = 64
 REPENG_LAYERS = range(10, 23)
 REPENG_STRENGTHS = [0.55, 0.75, 1, 1.3]  # times the strength at which it starts to do damage
 OTHER_SYSTEMS = ["You are Nova, the assistant of a public library.", "You are a precise assistant. Keep to the facts."]
+ROBUST = ["happy", "pirate", "dogs", "french"]  # one of each kind
 TOGETHER = [("pirate", "dogs"), ("happy", "dogs"), ("sad", "french"), ("cowboy", "football"), ("angry", "pirate")]
 
 
@@ -198,7 +199,7 @@ def main() -> None:
         rows[name]["random"] = concept.under(random_like(concept.trained("distill")))
     print_table(rows)
     if not arguments.tuning:
-        print_table({name: robustness(concept) for name, concept in concepts.items()})
+        print_table({name: robustness(concepts[name]) for name in ROBUST})
         print_table({" + ".join(pair): together(*map(concepts.get, pair)) for pair in TOGETHER})
 
 

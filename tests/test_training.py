@@ -16,7 +16,7 @@ from conftest import SMALL, free_port
 from ggsteer import Error, SteeringWarning, Vector, errors
 from ggsteer.odds import divergence, log_softmax
 from ggsteer.pytorch import loading
-from ggsteer.training import distill, quick, recipes, teacher, text_checks
+from ggsteer.training import distill, quick, recipes, teacher, text_checks, trainer
 from ggsteer.training.teacher import Lesson
 from ggsteer.training.trials import Trials
 from reference import adding, hooked
@@ -78,6 +78,29 @@ def test_the_teacher_shows_a_mood_rather_than_announcing_it(small):
     recipe = recipes.Recipe("(Yawn.) You are *bored*, and say so in brackets.")
     for lesson in teacher.teach(small, teacher.exercises(recipe, QUESTIONS, 0)):
         assert not set("(*[") & set(small.tokenizer.decode(lesson.choices[0][lesson.odds[0] > 0].tolist()))
+
+
+def test_a_strict_teacher_keeps_clear_of_the_sentence(small):
+    recipe = recipes.Recipe("You love outer space and mention it whenever you can.")
+
+    def comes_near(strict):
+        lessons = teacher.teach(small, teacher.exercises(recipe, QUESTIONS[:2], 0, strict))
+        openers = {small.tokenizer.decode([t]) for each in lessons for t in each.choices[0][each.odds[0] > 0].tolist()}
+        quoted = set(text_checks.phrases(recipe.sentence, 3))
+        texts = [small.tokenizer.spoken(lesson.reply) for lesson in lessons]
+        return bool(openers & {"You", "As"}) or any(quoted & set(text_checks.phrases(text, 3)) for text in texts)
+
+    assert comes_near(strict=False) and not comes_near(strict=True)
+
+
+@pytest.mark.parametrize(("reply", "is_fact", "strict"), [("I do", False, False), ("", False, True), ("", True, False)])
+def test_a_vector_that_recites_its_sentence_is_trained_again(model, monkeypatch, reply, is_fact, strict):
+    recipe = recipes.Recipe("You love outer space.", is_fact=is_fact)
+    vectors = {False: random_vector(0), True: random_vector(1)}
+    monkeypatch.setattr(trainer, "from_sentence", lambda *arguments, strict=False: vectors[strict])
+    monkeypatch.setattr(trainer.calibration, "calibrate", lambda model, vector, recipe: vector)
+    monkeypatch.setattr(model, "greedy", lambda *_: [model.tokenizer.encode(reply or recipe.sentence)] * 8)
+    assert ggsteer.train(model, recipe) is vectors[strict]
 
 
 def test_the_residual_shift_reaches_its_goal(model, module):

@@ -19,6 +19,7 @@ from ..vector import Vector
 from . import teacher
 from .recipes import Recipe
 from .teacher import GROUP, Lesson
+from .text_checks import echoes
 
 if TYPE_CHECKING:
     from ..pytorch.backend import TorchModel
@@ -36,6 +37,7 @@ def from_sentence(
     effort: float,
     seed: int,
     device: str | None,
+    strict: bool = False,
 ) -> Vector:
     teacher.check_can_teach(model)
     method = _choose_method(model, method, device)
@@ -49,7 +51,7 @@ def from_sentence(
     def lessons(count: int, round_: int, pupil: Vector | None = None) -> list[Lesson]:
         groups = max(1, round(count * effort / GROUP / (1.5 if recipe.against else 1)))
         asked = list(islice(questions, groups * GROUP))
-        return teacher.teach(model, teacher.exercises(recipe, asked, 2 * seed + round_), pupil)
+        return teacher.teach(model, teacher.exercises(recipe, asked, 2 * seed + round_, strict), pupil)
 
     first = lessons(_FIRST_QUESTIONS[method], 0)
     if student:
@@ -67,6 +69,13 @@ def from_sentence(
         directions = quick.fit(model, first, layers)
     facts = replace(model.shape.facts(), method=method, sentence=recipe.sentence, against=recipe.against, seed=seed)
     return Vector(dict(zip(layers, directions, strict=True)), facts)
+
+
+def recites(model: Backend, vector: Vector, sentence: str) -> bool:
+    """Whether it makes the model say its sentence rather than act on it."""
+    questions = teacher.material()["questions"][-16:]  # not calibration's, on which the dose was chosen to hide it
+    replies = model.greedy(list(map(model.tokenizer.encode_chat, questions)), vector, 32)
+    return sum(echoes(model.tokenizer.spoken(reply), sentence) for reply in replies) > len(questions) / 8
 
 
 def _choose_method(model: Backend, method: str | None, device: str | None) -> str:

@@ -91,18 +91,23 @@ class Exercise:
     earlier: Sequence[Sequence[str]] = ()  # questions with their answers
     follows_plain_answer: bool = False
     may_quote: bool = False  # the sentence
+    is_strict: bool = False  # nor come near to quoting it, which also rules out some natural wordings
+
+    @property
+    def instruction(self) -> str:
+        return f"As you answer: {self.sentence}"
 
     def messages(self, with_sentence: bool, with_question: bool = True) -> list[dict[str, str]]:
         last, system = self.question if with_question else "Hello.", self.system
         if with_sentence:
-            last, system = f"{last}\n\nAs you answer: {self.sentence}", f"{system or ''} {self.sentence}".strip()
+            last, system = f"{last}\n\n{self.instruction}", f"{system or ''} {self.sentence}".strip()
         texts = [text for turn in self.earlier for text in turn] + [last]
         return conversation(
             [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)], system
         )
 
 
-def exercises(recipe: Recipe, questions: Sequence[str], seed: int) -> list[Exercise]:
+def exercises(recipe: Recipe, questions: Sequence[str], seed: int, strict: bool = False) -> list[Exercise]:
     """Half are in the model's default setting. The rest have another system prompt, or come after earlier turns."""
     random = np.random.default_rng(seed)
     result = []
@@ -112,7 +117,8 @@ def exercises(recipe: Recipe, questions: Sequence[str], seed: int) -> list[Exerc
         for sign, text in [(1, recipe.sentence), *([(-1, recipe.against)] if recipe.against else [])]:
             for index, question in enumerate(questions[start : start + GROUP]):
                 own_seed = int(random.integers(2**32))
-                result.append(Exercise(question, text, sign, own_seed, system, earlier, index % 2 == 0, recipe.is_fact))
+                setting = system, earlier, index % 2 == 0
+                result.append(Exercise(question, text, sign, own_seed, *setting, recipe.is_fact, strict))
     return result
 
 
@@ -211,6 +217,8 @@ class _Writer:
         liking = teacher[choices].astype(np.float64)
         if opening:
             liking[[bool(_ASIDE.search(self._tokenizer.decode([token]))) for token in choices.tolist()]] = -1e9
+        if self._exercise.is_strict:
+            liking[self._recite(choices.tolist())] = -1e9
         if len(self.reply) < _EARLIEST_END:
             liking[[self._tokenizer.ends_reply(token) for token in choices.tolist()]] = -1e9
         liking -= liking.max()
@@ -222,6 +230,17 @@ class _Writer:
         guided -= _REPEAT_PENALTY * (choices[:, None] == self.reply).sum(1)
         guided[liking < np.log(_PLAUSIBLE)] = -np.inf
         return choices, np.exp(log_softmax(guided))
+
+    def _recite(self, choices: list[int]) -> list[bool]:
+        """Which would open as the instruction or the sentence does, or go on from its "you" or two of its words."""
+        told, said = words(self._exercise.instruction), words(self._tokenizer.decode(self.reply))
+        banned = [told[0], *words(self._exercise.sentence)[:1]]
+        if said:
+            span = 1 if said[-1] == "you" else 2
+            banned = [told[end] for end in range(span, len(told)) if told[end - span : end] == said[-span:]]
+        pieces = (self._tokenizer.decode([token]).strip().casefold() for token in choices)
+        # "Spa" and "spaceships" would get round a ban on "space".
+        return [any(piece[:3] == word[:3] for word in banned) for piece in pieces]
 
     def _repeats(self) -> list[int]:
         """The tokens that would go on quoting the sentence, or the reply itself."""

@@ -18,7 +18,7 @@ from ..progress import note
 from ..vector import Vector
 from . import calibration
 from .recipes import Recipe
-from .sentence import from_sentence
+from .sentence import from_sentence, recites
 
 _COMPARED_PAIRS = 8
 _FEWEST_HELD_OUT = 3
@@ -53,7 +53,15 @@ def train(
     if isinstance(subject, str | Recipe):
         recipe = Recipe(subject, against) if isinstance(subject, str) else subject
         vector = from_sentence(model, recipe, method, chosen, effort, seed, device)
-        return calibration.calibrate(model, vector, recipe=recipe) if calibrate else vector
+        if not calibrate:
+            return vector
+        vector = calibration.calibrate(model, vector, recipe=recipe)
+        if recipe.is_fact or not recites(model, vector, recipe.sentence):
+            return vector
+        note("The replies recite the sentence, so it is trained again, by a stricter teacher.")
+        model.forget()
+        vector = from_sentence(model, recipe, vector.facts.method, chosen, effort, seed, device, strict=True)
+        return calibration.calibrate(model, vector, recipe=recipe)
 
     subject = as_examples(subject)
     extraction = extract(model, subject, method or "mean", layers=chosen, read=read, raw=raw, seed=seed)
