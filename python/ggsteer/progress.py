@@ -31,6 +31,9 @@ def stage(name: str, total: int) -> Iterator[Callable[[int], object]]:
     with tqdm(
         desc=name, total=total, disable=None, leave=False, delay=0.3, miniters=0, smoothing=0, bar_format=layout
     ) as bar:
+        if bar.disable:
+            yield bar.update
+            return
         ended = Event()
 
         def tick() -> None:

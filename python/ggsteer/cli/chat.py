@@ -36,8 +36,7 @@ def run(arguments: Namespace) -> None:
         model.tokenizer.render("")  # fails now if there is no chat template
         chat = _Chat(model, arguments)
         if sys.stdin.isatty():
-            say(f"{model.shape.name}. Steering: {' '.join(arguments.steer) or 'off'}. /help lists the commands.")
-            watching.explain_colours(arguments)
+            chat.greet()
         for line in _lines():
             if line.strip() in ("/exit", "/bye", "/quit"):
                 break
@@ -79,6 +78,10 @@ class _Chat:
         self._names: list[str] = arguments.steer or ["off"]
         self._watcher = watching.Watcher(arguments, model)
         self._messages: list[dict[str, str]] = []
+
+    def greet(self) -> None:
+        say(f"{self._model.shape.name}. Steering: {' '.join(self._names)}. /help lists the commands.")
+        self._watcher.explain_colours()
 
     def take(self, line: str) -> None:
         command, _, rest = line.partition(" ")

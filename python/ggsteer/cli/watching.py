@@ -30,12 +30,6 @@ def add_rate(parser: ArgumentParser | _ArgumentGroup) -> None:
     )
 
 
-def explain_colours(arguments: Namespace) -> None:
-    names = arguments.watch + arguments.monitor + arguments.stop_on
-    if names and has_colour():
-        say(f"Orange: {' or '.join(names)} is present. Blue: absent.")
-
-
 class Watcher:
     def __init__(self, arguments: Namespace, model: "Model") -> None:
         lookup = Lookup(model)
@@ -46,6 +40,10 @@ class Watcher:
                 from ..reading.monitoring import monitor
 
                 self.readings.append(monitor(model, lookup.reading(name), arguments.false_alarms, stop=stop))
+
+    def explain_colours(self) -> None:
+        if self._names and has_colour():
+            say(f"Orange: {' or '.join(self._names)} is present. Blue: absent.")
 
     def show(self, stream: "Stream") -> None:
         for token in stream:

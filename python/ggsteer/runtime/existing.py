@@ -17,9 +17,13 @@ from .devices import local_gpus
 from .weights import Weights
 
 
-def borrowed_weights(llm: Any) -> Weights:
+def _check_open(llm: Any) -> None:
     if llm._ctx.ctx is None:
         raise Error("The Llama is closed.")
+
+
+def borrowed_weights(llm: Any) -> Weights:
+    _check_open(llm)
     return Weights(llm.model, Path(llm.model_path), on_device=bool(local_gpus()))
 
 
@@ -95,8 +99,7 @@ _known: WeakKeyDictionary[Any, _Steered] = WeakKeyDictionary()
 
 @contextmanager
 def steering_llama(llm: Any, steer: Steer) -> Iterator[None]:
-    if llm._ctx.ctx is None:
-        raise Error("The Llama is closed.")
+    _check_open(llm)
     if llm not in _known:
         _known[llm] = _Steered(llm)
     steered = _known[llm]
