@@ -17,7 +17,7 @@ VECTOR = random_vector(1)
 
 @pytest.fixture
 def vector(tmp_path):
-    path = tmp_path / "C:\\my vectors, v1:2.gguf"
+    path = tmp_path / "C:\\my 2 vectors, v1:2.gguf"
     VECTOR.save(path)
     return path
 

@@ -105,11 +105,14 @@ class _Chat:
             raise Error(f"There is no command {command}. /help lists them.")
 
     def _set_steering(self, text: str) -> None:
-        text = re.sub(rf"(?<=\S)\s+(?={specs.NUMBER}(\s|$))", ":", text)  # "pirate 0.5"
         try:
-            names = shlex.split(text.replace("\\", "\\\\"))  # a backslash is part of a path
+            words = shlex.split(text.replace("\\", "\\\\"))  # a backslash is part of a path
         except ValueError as fault:
             raise Error(f"{fault}.") from fault
+        names: list[str] = []
+        for word in words:
+            is_strength = names and re.fullmatch(specs.NUMBER, word)  # as in "pirate 0.5"
+            names.append(f"{names.pop()}:{word}" if is_strength else word)
         if names:
             self._steer, self._names = self._model.parts(None if names == ["off"] else names), names
         say(f"Steering: {' '.join(self._names)}.")

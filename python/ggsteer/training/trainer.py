@@ -79,11 +79,13 @@ def check_settings(seed: int, effort: float = 1.0) -> None:
 
 
 def _report_separation(extraction: Extraction) -> None:
-    if extraction.held_out < _FEWEST_HELD_OUT:
+    if not extraction.separation:
         note("There are too few examples to hold some out and measure their separation.")
         return
     by_layer = "  ".join(f"{layer}:{score:.2f}" for layer, score in extraction.separation.items())
     note(f"Separation by layer, on {extraction.held_out} held-out examples a side (0.5 is chance):\n  {by_layer}")
+    if extraction.held_out < _FEWEST_HELD_OUT:
+        note("So few say little.")
     # The best of many layers beats chance by luck, so the test is on the upper quartile.
     if np.quantile(list(extraction.separation.values()), 0.75) < min(0.5 + 1 / extraction.held_out**0.5, 0.99):
         warn("Held-out examples are separated no better than by chance. The vector may carry no signal.")
