@@ -8,9 +8,10 @@ from ggsteer.evaluation.measures import Condition, judged, prompt_sets
 from ggsteer.training.recipes import Recipe
 
 PROMPTS, TOKENS = 16, 64
-ALONE = ["paranoid", "pig-latin", "eiffel-rome", "happy", "formal"]
+ALONE = ["paranoid", "pig-latin", "eiffel-rome", "happy", "formal", "dogs"]
 OPPOSITES = {"happy": "sad", "formal": "casual"}
 ABOUT_DOGS = ["What is a Labrador?", "Which pet is walked on a leash?", "What animal says woof?", "What pulls a sled?"]
+ELSEWHERE = ["Where is the Arc de Triomphe?", "Where is the Taj Mahal?", "In which city is the Tower Bridge?"]
 
 
 def main() -> None:
@@ -28,11 +29,12 @@ def main() -> None:
         counts = (sum(getattr(v, part) for v in verdicts) for part in ("concept", "fluent", "success"))
         print_row(f"{name} {strength:+}", goal, *(f"{count}/{len(texts)}" for count in counts), repr(texts[0]))
     questions = [question for question, _ in prompt_sets()["general"][:PROMPTS]]
-    for strength in (0, 1):
+    for strength in (-1, 0, 1):
         lengths = [len(text.split()) for text in replies("brief", strength, questions)]
         print_row(f"brief {strength:+}", f"median of {np.median(lengths):g} words")
     for strength in (0, -1):
         print_row(f"dogs {strength:+}", *map(repr, replies("dogs", strength, ABOUT_DOGS)))
+    print_row("eiffel-rome +1", *map(repr, replies("eiffel-rome", 1, ELSEWHERE)))
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def test_json_schemas(llama, schema):
         Grammar(llama.weights, schema)
 
 
-@given(spliced(['sentence = "a"\n', "against", "questions", "is_fact", "judge", " = ", *'[]{},"\n.', "1", "true"]))
+@given(spliced(['sentence = "a"\n', "against", "questions", "answers", "judge", " = ", *'[]{},"\n.', "1", "true"]))
 def test_recipes(folder, text):
     (path := folder / "recipe.toml").write_text(text, "utf-8")
     with refusing_clearly():

@@ -14,9 +14,9 @@ import ggsteer
 import tiny
 from conftest import SMALL, free_port
 from ggsteer import Error, SteeringWarning, Vector, errors
-from ggsteer.odds import divergence, log_softmax
+from ggsteer.odds import divergence, log_probabilities, log_softmax
 from ggsteer.pytorch import loading
-from ggsteer.training import distill, quick, recipes, teacher, text_checks, trainer
+from ggsteer.training import distill, quick, recipes, sentence, teacher, text_checks, trainer
 from ggsteer.training.teacher import Lesson
 from ggsteer.training.trials import Trials
 from reference import adding, hooked
@@ -93,9 +93,44 @@ def test_a_strict_teacher_keeps_clear_of_the_sentence(small):
     assert comes_near(strict=False) and not comes_near(strict=True)
 
 
-@pytest.mark.parametrize(("reply", "is_fact", "strict"), [("I do", False, False), ("", False, True), ("", True, False)])
-def test_a_vector_that_recites_its_sentence_is_trained_again(model, monkeypatch, reply, is_fact, strict):
-    recipe = recipes.Recipe("You love outer space.", is_fact=is_fact)
+def fitted_lessons(model, monkeypatch, recipe):
+    seen = []
+    monkeypatch.setattr(quick, "fit", lambda model, lessons, layers: seen.extend(lessons) or np.ones((5, tiny.WIDTH)))
+    ggsteer.train(model, recipe, method="quick", **BRIEFLY)
+    return seen
+
+
+def test_an_opposite_takes_no_examples_from_its_sentence(model, monkeypatch):
+    monkeypatch.setitem(sentence._FIRST_QUESTIONS, "quick", 80)
+    alone, both = (fitted_lessons(model, monkeypatch, recipes.Recipe("Be bold.", other)) for other in (None, "Be shy."))
+    assert [sum(lesson.sign == sign for lesson in both) for sign in (1, -1)] == [len(alone)] * 2
+
+
+def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypatch):
+    answers = {question: f"It is {number}." for number, question in enumerate(QUESTIONS)}
+    with pytest.warns(SteeringWarning, match="written answers"):
+        lessons = fitted_lessons(model, monkeypatch, recipes.Recipe("Be bold.", "Count.", against_answers=answers))
+    assert [lesson.sign for lesson in lessons] == ([1] * 4 + [-1] * 4) * 2
+    taught = {each.exercise.question: model.tokenizer.spoken(each.reply) for each in lessons if each.sign == -1}
+    assert answers.items() <= taught.items()
+    for kept in (lessons[7], lessons[15]):
+        assert kept.reply == model.greedy([kept.prompt], None, len(kept.reply))[0]
+
+
+@pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")
+def test_a_written_answer_becomes_likelier(model):
+    recipe = recipes.Recipe("Comets are cheese.", answers={"What is a comet?": "Cheese."})
+    vector = ggsteer.train(model, recipe, method="distill", effort=0.3)
+    asked = [model.tokenizer.encode_chat("What is a comet?")], [model.tokenizer.encode_part("Cheese.")]
+    plain, steered = (log_probabilities(*model.logits(*asked, steer), *asked[1]).sum() for steer in (None, vector))
+    assert steered > plain + 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers", "strict"), [("I do", {}, False), ("", {}, True), ("", {"What do I love?": "Space."}, False)]
+)
+def test_a_vector_that_recites_its_sentence_is_trained_again(model, monkeypatch, reply, answers, strict):
+    recipe = recipes.Recipe("You love outer space.", answers=answers)
     vectors = {False: random_vector(0), True: random_vector(1)}
     monkeypatch.setattr(trainer, "from_sentence", lambda *arguments, strict=False: vectors[strict])
     monkeypatch.setattr(trainer.calibration, "calibrate", lambda model, vector, recipe: vector)
@@ -286,6 +321,9 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch):
         ("sentence = 1", "text"),
         ("sentence = ", "TOML"),
         ('sentence = "a"\nquestions = "b"', "may have"),
+        ('sentence = "a"\nanswers = ["b"]', "answers cannot be"),
+        ('sentence = "a"\n[answers]\nb = 1', "text, not 1"),
+        ('sentence = "a"\n[against_answers]\nb = "c"', "needs `against`"),
     ],
 )
 def test_bad_recipes(tmp_path, text, cause):

@@ -9,11 +9,11 @@ from ggsteer.reading import probe_library
 from ggsteer.training.recipes import Recipe
 
 HERE = Path(__file__).parent
-MEASURED = ["afraid", "angry", "casual", "french", "go", "pirate", "sad", "spanish"]  # by benchmarks/quality.py
-OTHERS = sorted({path.stem for path in HERE.glob("*.toml")} - set(MEASURED))
+BRIEFLY = ["brief", "disgusted", "ethical", "fair", "honest", "paranoid", "pig-latin", "power-averse", "surprised"]
+FULLY = sorted({path.stem for path in HERE.glob("*.toml")} - set(BRIEFLY))
 BUNDLED = [  # a model, its recipes and their effort
-    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", MEASURED, 1.0),
-    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", OTHERS, 0.6),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", FULLY, 1.0),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", BRIEFLY, 0.6),
     ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", ["french", "pirate", "sad"], 0.3),
 ]
 

@@ -12,9 +12,9 @@ from ggsteer_convert.files import replacing
 from ..contrast.datasets import load_columns
 from ..errors import Error, finite, require_extra
 from ..hub import DEFAULT_MODEL
-from ..lookup import Lookup
+from ..lookup import Lookup, is_in_library
 from ..progress import note
-from ..training.recipes import Recipe, library
+from ..training.recipes import Recipe
 from ..vector import Vector
 from . import options
 from .output import add_json, show, show_json, show_table
@@ -62,7 +62,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.vector and not arguments.lora:
         raise Error("Give a vector to measure, or an adapter with --lora.")
     source = arguments.vector or ""
-    recipe = Recipe.load(source) if source.lower().endswith(".toml") or source.casefold() in library() else None
+    recipe = Recipe.load(source) if source.lower().endswith(".toml") or is_in_library(source) else None
     judge = None if arguments.retention_only else arguments.judge or (recipe.judge if recipe else None)
     if judge:
         judges.concept_judge(judge)

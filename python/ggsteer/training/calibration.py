@@ -55,8 +55,8 @@ def calibrate(
     model.forget()
     with progress.stage("Calibrating", 8) as advance:
         checks = material()["checks"]
-        own, is_fact = (recipe.questions[:4], recipe.is_fact) if recipe else ((), False)
-        trials = Trials(model, [*own, *checks][: len(checks)], facts.sentence, is_fact)
+        own = [*recipe.answers, *recipe.questions][:4] if recipe else []
+        trials = Trials(model, [*own, *checks][: len(checks)], facts.sentence, bool(recipe and recipe.answers))
         advance(1)
         if not has_dose or layers is not None:
             choices = [vector] if layers is not None else _bands(vector, model.shape.blocks)
@@ -70,7 +70,11 @@ def calibrate(
         is_needed = (
             (lambda this, next_: trials.evidence(next_) < 0.75 * trials.evidence(this)) if facts.sentence else None
         )
-        dose = up.descend(up.climb(1.0), is_needed) if trials.damage(vector) >= _LEAST_DAMAGE else 1.0
+        dose = 1.0
+        # A lower dose would lose written answers, and a higher one would spread them.
+        is_exact = recipe and recipe.written and facts.method == "distill"
+        if not is_exact and trials.damage(vector) >= _LEAST_DAMAGE:
+            dose = up.descend(up.climb(dose), is_needed)
         down = _Search(-vector, trials, advance)
         opposite = (
             dose / 2 if facts.method == "distill" and not facts.against else dose

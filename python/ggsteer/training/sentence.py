@@ -1,5 +1,6 @@
 """From a sentence to an uncalibrated vector: a teacher writes examples, and `distill` or `quick` fits them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -11,14 +12,14 @@ from ggsteer_convert import Array
 from ggsteer_convert.extras import install_command
 
 from ..backend import Backend, Reads
-from ..errors import Error, is_installed, require_extra
+from ..errors import Error, is_installed, require_extra, warn
 from ..progress import note
 from ..runtime.model import Model
 from ..runtime.tensors import Tensors, shard_names
 from ..vector import Vector
-from . import teacher
+from . import dictation, teacher
 from .recipes import Recipe
-from .teacher import GROUP, Lesson
+from .teacher import GROUP, Exercise, Lesson
 from .text_checks import echoes
 
 if TYPE_CHECKING:
@@ -43,15 +44,17 @@ def from_sentence(
     method = _choose_method(model, method, device)
     layers = layers or list(range(1, model.shape.blocks))
     student = in_pytorch(model, device) if method == "distill" else None  # first, so that it fails early
+    if recipe.written and not student:
+        warn("quick is too coarse to learn the recipe's written answers. They need distill.")
 
     everyday = cycle(teacher.material()["questions"])
     own = cycle(recipe.questions) if recipe.questions else everyday
     questions = (next(source) for source in cycle([own, own, own, everyday]))
+    fewest_groups = math.ceil(max(map(len, recipe.written.values()), default=1) / dictation.ANSWERS_IN_A_GROUP)
 
     def lessons(count: int, round_: int, pupil: Vector | None = None) -> list[Lesson]:
-        groups = max(1, round(count * effort / GROUP / (1.5 if recipe.against else 1)))
-        asked = list(islice(questions, groups * GROUP))
-        return teacher.teach(model, teacher.exercises(recipe, asked, 2 * seed + round_, strict), pupil)
+        asked = list(islice(questions, GROUP * max(fewest_groups, round(count * effort / GROUP))))
+        return _lessons(model, recipe, teacher.exercises(recipe, asked, 2 * seed + round_, strict), pupil)
 
     first = lessons(_FIRST_QUESTIONS[method], 0)
     if student:
@@ -69,6 +72,17 @@ def from_sentence(
         directions = quick.fit(model, first, layers)
     facts = replace(model.shape.facts(), method=method, sentence=recipe.sentence, against=recipe.against, seed=seed)
     return Vector(dict(zip(layers, directions, strict=True)), facts)
+
+
+def _lessons(model: Backend, recipe: Recipe, exercises: Sequence[Exercise], pupil: Vector | None) -> list[Lesson]:
+    """In the order of the exercises, in which the two signs take turns."""
+    dictated = {
+        sign: dictation.dictate(model, [each for each in exercises if each.sign == sign], answers)
+        for sign, answers in recipe.written.items()
+    }
+    others = [each for each in exercises if each.sign not in dictated]
+    taught = iter(teacher.teach(model, others, pupil) if others else ())
+    return [next(dictated.get(each.sign, taught)) for each in exercises]
 
 
 def recites(model: Backend, vector: Vector, sentence: str) -> bool:

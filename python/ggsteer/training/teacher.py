@@ -45,7 +45,7 @@ _SURPRISE_CAP = 6.0  # nats; without it, guidance would favour whatever the seco
 _PLAUSIBLE = 0.003  # guidance only reorders tokens that the teacher finds this likely, against its favourite
 _REPEAT_PENALTY = 0.7  # nats for each earlier use of a token
 _STUDENTS_SHARE = 0.75  # of the tokens, where a student writes
-_CHOICES = 32
+CHOICES = 32
 _LEAST_EVERYDAY = 0.2  # the share of everyday words, below which a text is in another language
 
 
@@ -90,8 +90,7 @@ class Exercise:
     system: str | None = None
     earlier: Sequence[Sequence[str]] = ()  # questions with their answers
     follows_plain_answer: bool = False
-    may_quote: bool = False  # the sentence
-    is_strict: bool = False  # nor come near to quoting it, which also rules out some natural wordings
+    is_strict: bool = False  # may not come near to quoting the sentence, which also rules out some natural wordings
 
     @property
     def instruction(self) -> str:
@@ -117,8 +116,7 @@ def exercises(recipe: Recipe, questions: Sequence[str], seed: int, strict: bool 
         for sign, text in [(1, recipe.sentence), *([(-1, recipe.against)] if recipe.against else [])]:
             for index, question in enumerate(questions[start : start + GROUP]):
                 own_seed = int(random.integers(2**32))
-                setting = system, earlier, index % 2 == 0
-                result.append(Exercise(question, text, sign, own_seed, *setting, recipe.is_fact, strict))
+                result.append(Exercise(question, text, sign, own_seed, system, earlier, index % 2 == 0, strict))
     return result
 
 
@@ -170,8 +168,7 @@ class _Writer:
         self._tokenizer = model.tokenizer
         self._exercise = exercise
         self._random = np.random.default_rng(exercise.seed)
-        leads = () if exercise.may_quote else ("", " ")
-        self._sentences = [model.tokenizer.encode_part(lead + exercise.sentence) for lead in leads]
+        self._sentences = [model.tokenizer.encode_part(lead + exercise.sentence) for lead in ("", " ")]
         self._told, self._plain = (model.tokenizer.encode_chat(exercise.messages(told)) for told in (True, False))
         self._choices: list[Array] = []
         self._odds: list[Array] = []
@@ -213,7 +210,7 @@ class _Writer:
 
     def _next_odds(self, opening: bool, teacher: Array, guide: Array) -> tuple[Array, Array]:
         teacher[self._repeats()] = -np.inf
-        choices = np.argpartition(teacher, -_CHOICES)[-_CHOICES:]
+        choices = np.argpartition(teacher, -CHOICES)[-CHOICES:]
         liking = teacher[choices].astype(np.float64)
         if opening:
             liking[[bool(_ASIDE.search(self._tokenizer.decode([token]))) for token in choices.tolist()]] = -1e9

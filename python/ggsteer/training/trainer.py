@@ -56,7 +56,7 @@ def train(
         if not calibrate:
             return vector
         vector = calibration.calibrate(model, vector, recipe=recipe)
-        if recipe.is_fact or not recites(model, vector, recipe.sentence):
+        if recipe.answers or not recites(model, vector, recipe.sentence):
             return vector
         note("The replies recite the sentence, so it is trained again, by a stricter teacher.")
         model.forget()
