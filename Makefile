@@ -69,4 +69,4 @@ build/peers/bin/llama-completion: | setup
 	tar -xzf build/source/*.tar.gz -C build/source --strip-components 1
 	$(BIN)/cmake -S build/source/vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
 		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
-	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator
+	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator llama-imatrix llama-quantize

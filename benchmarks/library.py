@@ -17,8 +17,8 @@ ELSEWHERE = ["Where is the Arc de Triomphe?", "Where is the Taj Mahal?", "In whi
 def main() -> None:
     model = ggsteer.load()
 
-    def replies(name: str, strength: float, questions: list[str]) -> list[str]:
-        return Condition(model, ggsteer.rule(name, model).vector * strength).replies(questions, TOKENS)
+    def replies(name: str, strength: float, questions: list[str], tokens: int = TOKENS) -> list[str]:
+        return Condition(model, ggsteer.rule(name, model).vector * strength).replies(questions, tokens)
 
     print_row("vector", "judged as", "concept", "fluent", "success", "first reply")
     for name, strength, goal in [*((n, 1, n) for n in ALONE), *((n, -1, other) for n, other in OPPOSITES.items())]:
@@ -28,9 +28,9 @@ def main() -> None:
         verdicts = judged(str(recipe.judge), prompts, texts)
         counts = (sum(getattr(v, part) for v in verdicts) for part in ("concept", "fluent", "success"))
         print_row(f"{name} {strength:+}", goal, *(f"{count}/{len(texts)}" for count in counts), repr(texts[0]))
-    questions = [question for question, _ in prompt_sets()["general"][:PROMPTS]]
+    questions = [question for question, _ in prompt_sets()["general"][:8]]
     for strength in (-1, 0, 1):
-        lengths = [len(text.split()) for text in replies("brief", strength, questions)]
+        lengths = [len(text.split()) for text in replies("brief", strength, questions, 4 * TOKENS)]
         print_row(f"brief {strength:+}", f"median of {np.median(lengths):g} words")
     for strength in (0, -1):
         print_row(f"dogs {strength:+}", *map(repr, replies("dogs", strength, ABOUT_DOGS)))

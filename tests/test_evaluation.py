@@ -12,6 +12,7 @@ from ggsteer.evaluation import judges
 from ggsteer.evaluation.bench import random_like
 from ggsteer.evaluation.measures import prompt_sets
 from ggsteer.evaluation.statistics import paired_ratio, share
+from ggsteer.runtime import sources
 from ggsteer.training import recipes, text_checks
 from ggsteer.training.teacher import material
 from tiny import random_vector
@@ -64,7 +65,8 @@ def test_no_trainer_sees_a_benchmark_prompt():
     sets = prompt_sets()
     asked = {entry if isinstance(entry, str) else entry[0] for entries in sets.values() for entry in entries}
     trained = {*material()["questions"], *material()["checks"]}
-    trained.update(question for path in recipes.library().values() for question in recipes.Recipe.load(path).questions)
+    for recipe in map(recipes.Recipe.load, recipes.library().values()):
+        trained.update(recipe.questions, *recipe.written.values())
     assert asked.isdisjoint(trained) and len(sets["general"]) == len(sets["code"]) == 30
 
 
@@ -113,4 +115,7 @@ def test_bench_reports_and_resumes(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Model, "batch", None)
     monkeypatch.setattr(judges, "verdicts", None)
-    assert f"{steered['kl']:.2f}" in cli(*command)[0]
+    monkeypatch.chdir(tmp_path)
+    Path("a$^$.gguf").symlink_to(sources.find(f"{SMALL}:Q8_0").path)
+    tables = cli(*command, "--quants", "f16, a$^$.gguf", "-o", "report.html")[0]
+    assert f"{steered['kl']:.2f}" in tables and "a$^$.gguf" in tables

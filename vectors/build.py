@@ -9,11 +9,12 @@ from ggsteer.reading import probe_library
 from ggsteer.training.recipes import Recipe
 
 HERE = Path(__file__).parent
-BRIEFLY = ["brief", "disgusted", "ethical", "fair", "honest", "paranoid", "pig-latin", "power-averse", "surprised"]
-FULLY = sorted({path.stem for path in HERE.glob("*.toml")} - set(BRIEFLY))
+BRIEFLY = ["disgusted", "ethical", "fair", "paranoid", "pig-latin", "power-averse", "surprised"]
+FULLY = sorted({path.stem for path in HERE.glob("*.toml")} - {*BRIEFLY, "brief", "honest"})
 BUNDLED = [  # a model, its recipes and their effort
     ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", FULLY, 1.0),
     ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", BRIEFLY, 0.6),
+    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", ["brief", "honest"], 0.4),
     ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", ["french", "pirate", "sad"], 0.3),
 ]
 

@@ -7,7 +7,7 @@ ggsteer bench french.gguf --judge language:fr --quants F16,Q4_K_M,Q2_K -m model-
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ggsteer_convert.files import replacing
+from ggsteer_convert.files import check_gguf_magic, replacing, user_path
 
 from ..contrast.datasets import load_columns
 from ..errors import Error, finite, require_extra
@@ -34,7 +34,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--quants",
         metavar="A,B,...",
-        help=f"the first is the reference; all: {','.join(_ALL)} (F16 and the model's own)",
+        help=f"names or GGUF files; the first is the reference; all: {','.join(_ALL)} (F16 and the model's own)",
     )
     parser.add_argument(
         "--strengths", type=options.numbers, default="0.5,1,1.5", metavar="A,B,...", help="(%(default)s)"
@@ -82,14 +82,15 @@ def run(arguments: Namespace) -> None:
             raise Error("This vector is meant to be projected out, and bench measures only adding.")
         own = model.weights.quantization
         makes_others = model.checkpoint is not None or own in sources.UNQUANTIZED
-    names = (
-        _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).upper().split(",")
-    )
+    wanted = _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).split(",")
     name = sources.split_quantization(str(options.model_source(arguments) or DEFAULT_MODEL))[0]
-    paths = {
-        each: model.weights.path if each == own else sources.find(f"{name}:{each}").path
-        for each in map(str.strip, names)
-    }
+    paths = {}
+    for each in map(str.strip, wanted):
+        if each.lower().endswith(".gguf"):
+            paths[each] = user_path(each)
+            check_gguf_magic(paths[each], "a model")  # now, rather than after the others have been measured
+        else:
+            paths[each.upper()] = model.weights.path if each.upper() == own else sources.find(f"{name}:{each}").path
     setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora)
     results = bench.bench(setup, list(paths), lambda each: options.load_model(arguments, paths[each]))
 

@@ -47,10 +47,10 @@ def tables(results: dict[str, Any]) -> list[Table]:
 
 def html(results: dict[str, Any]) -> str:
     import jinja2
+    import matplotlib
 
     page = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
     quantizations = results["quantizations"]
-    plots = [_svg(_success_figure(quantizations))] if results["judge"] else []
     series = {
         label(condition): [
             (q["name"], q["bits_per_weight"], q["conditions"][index]["retention"]) for q in quantizations
@@ -58,7 +58,9 @@ def html(results: dict[str, Any]) -> str:
         for index, condition in enumerate(quantizations[0]["conditions"])
         if condition["retention"]
     }
-    plots += [_svg(retention_figure(series))] if series and len(quantizations) > 1 else []
+    with matplotlib.rc_context({"text.parse_math": False}):  # a file's name may hold dollar signs
+        plots = [_svg(_success_figure(quantizations))] if results["judge"] else []
+        plots += [_svg(retention_figure(series))] if series and len(quantizations) > 1 else []
     return page.render(results=results, tables=tables(results), plots=plots, label=label)
 
 
