@@ -323,6 +323,7 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch):
         ('sentence = "a"\nquestions = "b"', "may have"),
         ('sentence = "a"\nanswers = ["b"]', "answers cannot be"),
         ('sentence = "a"\n[answers]\nb = 1', "text, not 1"),
+        ('sentence = "a"\n[answers]\nb = "c"\nagainst = "d"', "against stands among its answers"),
         ('sentence = "a"\n[against_answers]\nb = "c"', "needs `against`"),
     ],
 )

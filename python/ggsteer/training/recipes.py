@@ -33,6 +33,8 @@ class Recipe:
                 raise Error(
                     f"A sentence, question or answer is 1 to {_LONGEST_TEXT:,} characters of text, not {text!r:.60}."
                 )
+        if misplaced := [f.name for f in fields(self) for side in self.written.values() if f.name in side]:
+            raise Error(f"The recipe's {misplaced[0]} stands among its answers. Move it above their heading.")
         if self.against_answers and self.against is None:
             raise Error("A recipe with against_answers needs `against`, a sentence that says what they teach.")
         if self.sentence == self.against:
