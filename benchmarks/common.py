@@ -16,6 +16,7 @@ from ggsteer.tokenizer import Tokenizer
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+PROGRAMS = Path(__file__).parents[1] / "build" / "peers" / "bin"  # stock llama.cpp's, from `make peers`
 
 
 def parser_with_samples(description: str | None) -> ArgumentParser:

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import ggsteer
 from common import (
     DEFAULT,
+    PROGRAMS,
     SMALL,
     import_repeng,
     in_turns,
@@ -29,7 +30,7 @@ from ggsteer.contrast.datasets import load_examples
 from ggsteer.contrast.examples import Examples
 from ggsteer.prefix_tree import PrefixTree
 
-GENERATOR = Path(__file__).parents[1] / "build" / "peers" / "bin" / "llama-cvector-generator"
+GENERATOR = PROGRAMS / "llama-cvector-generator"
 
 
 def ours(model: Backend, pairs: Examples) -> None:

@@ -160,7 +160,7 @@ def robustness(concept: Concept) -> dict[str, np.ndarray]:
 def together(first: Concept, second: Concept) -> dict[str, np.ndarray]:
     both = first.trained("distill") + second.trained("distill")
     results = {}
-    for strength in (0.7, 1.0):
+    for strength in (0.7, 1.0, 1.3):
         replies = Condition(first.model, both * strength).replies(first.questions, TOKENS)
         shown = [concept.shown(replies) for concept in (first, second)]
         results[f"both traits and fluent, each at {strength:g}"] = shown[0] & shown[1] & judges.fluent(replies)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import ggsteer
-from common import LARGE, parser_with_samples
+from common import LARGE, PROGRAMS, parser_with_samples
 from ggsteer import cache
 from ggsteer.contrast.datasets import load_columns
 from ggsteer.evaluation import report
@@ -19,7 +19,6 @@ from ggsteer.runtime.sources import find
 from ggsteer_convert.files import replacing
 
 ROOT = Path(__file__).parents[1]
-PROGRAMS = ROOT / "build" / "peers" / "bin"
 QUANTIZATIONS = ["F16", "Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K"]
 
 

@@ -23,10 +23,10 @@ import numpy as np
 import psutil
 
 import ggsteer
-from common import SMALL, in_turns, print_row
+from common import PROGRAMS, SMALL, in_turns, print_row
 from ggsteer import Vector
 
-STOCK = Path(__file__).parents[1] / "build" / "peers" / "bin" / "llama-server"
+STOCK = PROGRAMS / "llama-server"
 CLIENTS, TOKENS, SOAKED = 16, 48, 2000
 PROMPTS = [f"Story {n}: once upon a time," for n in range(CLIENTS)]
 

@@ -115,6 +115,7 @@ def test_bench_reports_and_resumes(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Model, "batch", None)
     monkeypatch.setattr(judges, "verdicts", None)
+    assert f"{steered['kl']:.2f}" in cli(*command)[0]
     monkeypatch.chdir(tmp_path)
     Path("a$^$.gguf").symlink_to(sources.find(f"{SMALL}:Q8_0").path)
     tables = cli(*command, "--quants", "f16, a$^$.gguf", "-o", "report.html")[0]

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from .runtime.tensors import shard_names
 from .runtime.weights import Weights
 from .steering import Rule, Shift, Steer, flatten
 
-_NAMES = Names(lambda spec, model: rule(spec, model), lambda spec, model: Lookup(model).reading(spec))
+_NAMES = Names(
+    lambda model: partial(specs.parse, lookup=Lookup(model)), lambda spec, model: Lookup(model).reading(spec)
+)
 
 
 def load(

@@ -15,7 +15,7 @@ from .. import specs
 from ..contrast.tables import read_text
 from ..errors import Error
 from ..hub import is_repository
-from ..lookup import Lookup, is_file
+from ..lookup import is_file
 from ..progress import note
 from ..sampling import DEFAULTS, Sampling, with_defaults
 from ..steering import Contrast, Part
@@ -119,8 +119,7 @@ def add_generation(parser: ArgumentParser) -> None:
 
 
 def rules(arguments: Namespace, model: "Model") -> list[Part]:
-    lookup = Lookup(model)  # one for all, so that shifts of words share their geometry
-    return [specs.parse(spec, lookup) for spec in arguments.steer]
+    return model.parts(arguments.steer)
 
 
 def steering(arguments: Namespace, model: "Model") -> list[Part]:

@@ -39,7 +39,7 @@ Watch: TypeAlias = Reading | str | Sequence[Reading | str]
 class Names(NamedTuple):
     """How the layers above turn a name into steering, or into a reading, for a model."""
 
-    steering: Callable[[str, "Model"], Part]
+    steering: Callable[["Model"], Callable[[str], Part]]  # one for all of a call's names, so that they share work
     reading: Callable[[str, "Model"], Reading]
 
 
@@ -292,7 +292,7 @@ class Model(Backend):
 
     def parts(self, steer: Steer) -> list[Part]:
         """With names looked up."""
-        return flatten(steer, lambda name: self._names.steering(name, self))
+        return flatten(steer, self._names.steering(self))
 
     def _readings(self, watch: Watch) -> list[Reading]:
         listed = [watch] if isinstance(watch, str) or not isinstance(watch, Iterable) else watch
