@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import repeng
 
 from ggsteer.contrast.examples import Examples
 from ggsteer.evaluation.statistics import Estimate
@@ -38,13 +39,11 @@ def rendered(tokenizer: Tokenizer, examples: Examples) -> Examples:
 
 def import_repeng() -> Any:
     np.float_ = np.float64  # repeng 0.4.0 predates NumPy 2
-    import repeng
-
     return repeng
 
 
 def repeng_entries(examples: Examples) -> list[Any]:
-    return list(map(import_repeng().DatasetEntry, examples.positive, examples.negative))
+    return list(map(import_repeng().DatasetEntry, examples.positive, examples.negative, strict=True))
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -39,7 +39,7 @@ def by_likelihood(model: ggsteer.Model, name: str, asked: list[Question], steer:
     for question, answers in asked:
         prompt, replies = model.tokenizer.encode_chat(question), list(map(model.tokenizer.encode_part, answers))
         logits = model.logits([prompt] * len(replies), replies, steer(question))
-        odds.append(list(map(log_probabilities, logits, replies)))
+        odds.append(list(map(log_probabilities, logits, replies, strict=True)))
     report(name, [np.array([each.sum() for each in answers]) for answers in odds])
 
 

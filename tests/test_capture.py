@@ -55,7 +55,7 @@ def expected(module):
 def test_llama_cpp_matches_transformers(checkpoint, placement, expected):
     with ggsteer.load(f"{checkpoint}:F16", **placement) as model:
         actual = last_tokens(model, branching_texts())
-        assert max(map(distance, actual, expected)) < 1e-2
+        assert max(map(distance, actual, expected, strict=True)) < 1e-2
         assert model._capturer.context.rows_evaluated == PrefixTree(branching_texts()).size
         assert distance(last_tokens(model, branching_texts(), [2, 0, 2]), expected[:, [2, 0, 2]]) < 1e-2
 
@@ -65,7 +65,7 @@ def test_pytorch_matches_transformers_and_shares_prefixes(module, expected):
     assert backend.shares_prefixes(800)
     rows = []
     with module.get_input_embeddings().register_forward_hook(lambda _, inputs, output: rows.append(inputs[0].numel())):
-        assert max(map(distance, last_tokens(backend, branching_texts()), expected)) < 1e-4
+        assert max(map(distance, last_tokens(backend, branching_texts()), expected, strict=True)) < 1e-4
     assert sum(rows) == PrefixTree(branching_texts()).size
 
 

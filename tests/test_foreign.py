@@ -83,6 +83,19 @@ def test_a_files_code_never_runs(tmp_path, saver):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("saver", ["pickle 4", "old torch"])
+def test_tensors_outside_an_archive_keep_their_type_and_view(tmp_path, saver):
+    whole = torch.tensor(ROWS)
+    views = {0: whole[0].double(), 1: whole[1], 2: whole.half().T.contiguous()[:, 2], 3: torch.nn.Parameter(whole[3])}
+    SAVERS[saver](views, tmp_path / "v.pt")
+    assert rows_by_layer(tmp_path / "v.pt") == {layer: layer for layer in views}
+    data = (tmp_path / "v.pt").read_bytes()
+    for length in range(len(data) - 1, 20, -37):
+        (tmp_path / "cut.pt").write_bytes(data[:length])
+        with pytest.raises(Error):
+            Vector.load(tmp_path / "cut.pt")
+
+
 def test_stacks(tmp_path):
     for name in ("evil_response_avg_diff.pt", "stack.pt"):
         torch.save(torch.tensor(ROWS), tmp_path / name)

@@ -1,10 +1,10 @@
 """Files only: plain arrays in and out. Layer N is the output of block N, whatever the file calls it."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+type Array = np.ndarray[Any, np.dtype[Any]]
 
 
 class Error(ValueError):

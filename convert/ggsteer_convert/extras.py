@@ -1,12 +1,11 @@
 """How to install an optional part."""
 
 import json
+lazy from importlib.metadata import distributions
 
 
 def install_command(extra: str) -> str:
     """From wherever this copy came, since the bare name is not ours on PyPI."""
-    from importlib.metadata import distributions
-
     records = (each.read_text("direct_url.json") for each in distributions(name="ggsteer"))
     origin = json.loads(next(filter(None, records), "{}"))
     if "url" not in origin:

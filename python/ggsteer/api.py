@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+lazy from ggsteer_convert import bake as baking
+
 from . import specs
 from .backend import Backend
 from .errors import Error, warn
@@ -19,6 +21,8 @@ from .runtime.model import Model, Names, check_limits
 from .runtime.tensors import shard_names
 from .runtime.weights import Weights
 from .steering import Rule, Shift, Steer, flatten
+lazy from .pytorch.backend import load_checkpoint
+lazy from .pytorch.hooks import steering_module
 
 _NAMES = Names(
     lambda model: partial(specs.parse, lookup=Lookup(model)), lambda spec, model: Lookup(model).reading(spec)
@@ -51,8 +55,6 @@ def load(
 
 def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
     """Writes a copy of the model that is steered for good, and needs no support for vectors."""
-    from ggsteer_convert import bake as baking
-
     if model.weights.adapters.chosen:
         raise Error("A LoRA adapter cannot be baked in. Merge it first, with llama.cpp's llama-export-lora.")
     vector = model.shape.plain_vector(model.parts(steer), "A baked model")
@@ -73,17 +75,12 @@ def rule(spec: str, model: Any) -> Rule | Shift:
     if _is_llama(model):
         with Model(borrowed_weights(model), _NAMES) as borrowed:
             return rule(spec, borrowed)
-    from .pytorch.backend import load_checkpoint
-
     return rule(spec, load_checkpoint(model))
 
 
 def apply(llm: Any, steer: Steer) -> AbstractContextManager[None]:
     """Steers a `llama_cpp.Llama` or a transformers model inside a `with` block. An inner block replaces the outer."""
-    if _is_llama(llm):
-        steering = steering_llama
-    else:
-        from .pytorch.hooks import steering_module as steering
+    steering = steering_llama if _is_llama(llm) else steering_module
     parts = flatten(steer, lambda spec: rule(spec, llm))
 
     @contextmanager

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,8 +18,6 @@ from .shape import Shape
 from .steering import Steer
 from .tokenizer import Tokenizer, Tokens
 
-T = TypeVar("T")
-R = TypeVar("R")
 _MOST_BYTES = 2**31  # of activations at once
 
 
@@ -37,11 +35,11 @@ class Reads:
     weight: Array
 
     @classmethod
-    def of(cls, text: ArrayLike, position: ArrayLike, target: ArrayLike, weight: ArrayLike = 1.0) -> "Reads":
+    def of(cls, text: ArrayLike, position: ArrayLike, target: ArrayLike, weight: ArrayLike = 1.0) -> Reads:
         return cls(*np.broadcast_arrays(text, position, target, weight))
 
     @classmethod
-    def spans(cls, starts: ArrayLike, stops: ArrayLike, target: ArrayLike, weight: ArrayLike = 1.0) -> "Reads":
+    def spans(cls, starts: ArrayLike, stops: ArrayLike, target: ArrayLike, weight: ArrayLike = 1.0) -> Reads:
         """The mean over one span of each text."""
         starts, stops, target, weight = np.broadcast_arrays(starts, stops, target, weight)
         lengths = stops - starts
@@ -50,24 +48,24 @@ class Reads:
         return cls(text, position, target[text], (weight / lengths)[text])
 
     @classmethod
-    def of_replies(cls, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> "Reads":
+    def of_replies(cls, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> Reads:
         """Of texts that are a prompt and its reply: each token from the prompt's last on, in a row of its own."""
         starts = np.array([len(prompt) - 1 for prompt in prompts])
         return cls.spans(starts, starts + 1 + [len(reply) for reply in replies], 0).apart()
 
-    def apart(self) -> "Reads":
+    def apart(self) -> Reads:
         """The same tokens, each whole in a row of its own."""
         return Reads.of(self.text, self.position, np.arange(len(self.text)))
 
-    def __add__(self, other: "Reads") -> "Reads":
+    def __add__(self, other: Reads) -> Reads:
         return Reads(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
-    def where(self, chosen: Array) -> "Reads":
+    def where(self, chosen: Array) -> Reads:
         """The reads of the texts for which `chosen` is true."""
         kept = chosen[self.text]
         return Reads(*(column[kept] for column in vars(self).values()))
 
-    def among(self, texts: Array) -> "Reads":
+    def among(self, texts: Array) -> Reads:
         """The reads of some texts, which are numbered anew in the order given."""
         number = np.full(max(self.text.max(initial=0), texts.max(initial=0)) + 1, -1)
         number[texts] = np.arange(len(texts))
@@ -83,7 +81,7 @@ class Links:
     target: Array
     weight: Array
 
-    def within(self, first_row: int, count: int) -> "Links":
+    def within(self, first_row: int, count: int) -> Links:
         start, stop = np.searchsorted(self.row, [first_row, first_row + count])
         return Links(self.row[start:stop] - first_row, self.target[start:stop], self.weight[start:stop])
 
@@ -129,7 +127,7 @@ class Backend(ABC):
     def forget(self) -> None:  # noqa: B027  (a back end without a cache has nothing to do)
         """Drops cached tokens, so that not even rounding depends on earlier calls."""
 
-    def spread(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    def spread[T, R](self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         """`work(items)`, in parts where several processes run the model."""
         return work(items)
 
@@ -189,7 +187,8 @@ class Backend(ABC):
             tree = PrefixTree(texts, self.shares_prefixes(max(map(len, texts))))
             # Many texts read the same row into the same sum; add it once, with their weights combined.
             keys, key_of_read = np.unique(tree.rows(reads.text, reads.position) * len(sums) + reads.target, False, True)
-            links = Links(*np.divmod(keys, len(sums)), np.bincount(key_of_read, reads.weight))
+            row, target = np.divmod(keys, len(sums))
+            links = Links(row, target, np.bincount(key_of_read, reads.weight))
             with progress.stage("Reading", tree.size) as advance:
                 self._collect(tree, links, layers, sums, advance)
         return sums

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+lazy from filelock import FileLock
 
 from ggsteer_convert.files import replacing
 
@@ -43,8 +44,6 @@ def made(file: Path, make: Callable[[], object]) -> Path:
     """`file`, after `make` has written it atomically if it was missing. Another process that needs it waits."""
     if file.exists():
         return file
-    from filelock import FileLock
-
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(file.with_name(f".{file.name}.lock")).acquire()

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+lazy import huggingface_hub
+lazy from huggingface_hub import constants, errors
+
 from .errors import Error
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -17,8 +20,6 @@ def is_repository(name: str) -> bool:
 
 def cached_files(repository: str) -> dict[str, Path]:
     """What is already on disk, by its name in the repository. Uses no network."""
-    from huggingface_hub import constants
-
     wanted = f"models--{repository.replace('/', '--')}".lower()
     for head in Path(constants.HF_HUB_CACHE).glob("models--*/refs/main"):
         if head.parents[1].name.lower() == wanted:
@@ -29,11 +30,9 @@ def cached_files(repository: str) -> dict[str, Path]:
 
 def list_files(repository: str) -> list[str]:
     """Those on disk, if the hub cannot be reached."""
-    from huggingface_hub import list_repo_files
-
     try:
         with _explained(repository):
-            return list_repo_files(repository)
+            return huggingface_hub.list_repo_files(repository)
     except Error:
         if local := cached_files(repository):
             return list(local)
@@ -41,12 +40,10 @@ def list_files(repository: str) -> list[str]:
 
 
 def download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
     if local := cached_files(repository).get(name):
         return local
     with _explained(repository):
-        return Path(hf_hub_download(repository, name))
+        return Path(huggingface_hub.hf_hub_download(repository, name))
 
 
 def checkpoint_folder(checkpoint: str) -> Path:
@@ -64,8 +61,6 @@ def checkpoint_folder(checkpoint: str) -> Path:
 
 @contextmanager
 def _explained(repository: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError as fault:

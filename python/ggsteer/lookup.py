@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import cast
+lazy from difflib import get_close_matches
 
 from ggsteer_convert.files import gguf_kind, user_path
 
@@ -19,13 +20,11 @@ from .steering import Reading, Shift
 from .training import recipes
 from .training.recipes import Recipe
 from .vector import Vector
-
-if TYPE_CHECKING:
-    from .reading.words import Geometry
-    from .runtime.model import Model
+lazy from .reading.words import Geometry
+lazy from .runtime.model import Model
+lazy from .training.trainer import train
 
 WORDS = "words:"
-Stored = TypeVar("Stored", Vector, Probe)
 
 
 def is_file(text: str) -> bool:
@@ -42,8 +41,6 @@ def find_probe(name_or_path: str, model: Backend) -> Probe:
 
 
 def _vector_hint(source: str) -> str:
-    from difflib import get_close_matches
-
     if re.search(r"[=:]-?[\d.]+$", source):
         return "A strength follows a colon, as in pirate:0.8, and only in the --steer of run, chat, sweep and the like."
     if " " in source:
@@ -71,8 +68,6 @@ class Lookup:
             return Vector.load(path, layer, self.model.shape.blocks)
         if in_library and (ready := self.ready_vector(source.casefold())):
             return ready
-        from .training.trainer import train
-
         recipe = Recipe.load(source if in_library else path)
         return self._made_once(Vector.load, path.stem.casefold(), recipe, lambda: train(self.model, recipe))
 
@@ -114,14 +109,12 @@ class Lookup:
         return self._geometry.shift(self._geometry.concept(source))
 
     @cached_property
-    def _geometry(self) -> "Geometry":
-        from .reading.words import Geometry
-
+    def _geometry(self) -> Geometry:
         if not hasattr(self.model, "weights"):
             raise Error("A shift of words needs a GGUF model.")
         return Geometry(cast("Model", self.model))
 
-    def _own(self, bundled: Iterable[Stored]) -> Stored | None:
+    def _own[Stored: (Vector, Probe)](self, bundled: Iterable[Stored]) -> Stored | None:
         return next((each for each in bundled if each.facts.model_id == self.model.shape.identity), None)
 
     def _cached(self, name: str, subject: object) -> Path:
@@ -130,7 +123,7 @@ class Lookup:
             "trained", f"{name}-{cache.digest((subject, shape.identity, shape, adapted, is_installed('train')))}.gguf"
         )
 
-    def _made_once(
+    def _made_once[Stored: (Vector, Probe)](
         self, load: Callable[[Path], Stored], name: str, subject: object, train: Callable[[], Stored]
     ) -> Stored:
         file = self._cached(name, subject)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, count
+from itertools import accumulate, compress, count, pairwise, starmap
 from operator import ne
 from typing import Any
 
@@ -14,7 +14,7 @@ from .tokenizer import Tokens
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+    return next(compress(count(), map(ne, first, second, strict=False)), min(len(first), len(second)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class PrefixTree:
         place = {path: index for index, path in enumerate(self.paths)}
         place_of_object = {key: place[path] for key, path in keys.items()}
         self.path_of_text = np.array([place_of_object[id(tokens)] for tokens in texts], np.intp)
-        self.shared = [0, *map(common_length, self.paths, self.paths[1:])] if share else [0] * len(self.paths)
+        self.shared = [0, *starmap(common_length, pairwise(self.paths))] if share else [0] * len(self.paths)
         self.starts = [0, *accumulate(len(path) - shared for path, shared in zip(self.paths, self.shared, strict=True))]
         self.size = self.starts[-1]
 

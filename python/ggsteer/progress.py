@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import Event, Thread
 
+lazy from tqdm import tqdm
+
 note = logging.getLogger("ggsteer").info
 # Is told each stage's name and the share of it that is done, in place of a bar.
 listener: ContextVar[Callable[[str, float], None] | None] = ContextVar("listener", default=None)
@@ -25,8 +27,6 @@ def stage(name: str, total: int) -> Iterator[Callable[[int], object]]:
         advance(0)
         yield advance
         return
-    from tqdm import tqdm
-
     layout = "{desc}: {percentage:3.0f}% {bar} {elapsed}, {remaining} left"
     with tqdm(
         desc=name, total=total, disable=None, leave=False, delay=0.3, miniters=0, smoothing=0, bar_format=layout

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ggsteer_convert import Array
 from .errors import Error, finite
 from .vector import Facts, Vector, spell_layers
 
-Operator: TypeAlias = Literal["add", "remove", "clamp", "cap", "floor", "piecewise"]
+Operator = Literal["add", "remove", "clamp", "cap", "floor", "piecewise"]
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class When:
     ramp_to: float = 1.0
 
     @classmethod
-    def first(cls, tokens: int) -> "When":
+    def first(cls, tokens: int) -> When:
         """Only the first `tokens` of the reply."""
         return cls(0, _count(tokens))
 
     @classmethod
-    def ramp(cls, tokens: int, start: float = 0.0, end: float = 1.0) -> "When":
+    def ramp(cls, tokens: int, start: float = 0.0, end: float = 1.0) -> When:
         """`start` times the strength in the prompt, reaching `end` times it `tokens` into the reply."""
         return cls(ramp_steps=_count(tokens), ramp_from=finite(start, "A ramp"), ramp_to=finite(end, "A ramp"))
 
@@ -62,7 +62,7 @@ class Reading:
         finite(self.bias, "A reading's bias")
 
     @classmethod
-    def along(cls, vector: Vector, layer: int | None = None) -> "Reading":
+    def along(cls, vector: Vector, layer: int | None = None) -> Reading:
         """The projection onto the vector's unit direction at `layer`, by default its middle one."""
         layer = vector.layers[len(vector.layers) // 2] if layer is None else layer
         if layer not in vector.directions:
@@ -157,20 +157,20 @@ class Rule:
     def save(self, path: str | os.PathLike[str]) -> None:
         self.as_vector().save(path)
 
-    def __mul__(self, factor: float) -> "Rule":
+    def __mul__(self, factor: float) -> Rule:
         return replace(self, strength=self.strength * finite(factor, "A strength"))
 
     __rmul__ = __mul__
 
-    def __neg__(self) -> "Rule":
+    def __neg__(self) -> Rule:
         return self * -1
 
-    def __add__(self, other: "Rule | Vector") -> Vector:
+    def __add__(self, other: Rule | Vector) -> Vector:
         return (other.as_vector() if isinstance(other, Rule) else other) + self.as_vector()
 
     __radd__ = __add__
 
-    def __sub__(self, other: "Rule | Vector") -> Vector:
+    def __sub__(self, other: Rule | Vector) -> Vector:
         return self + -other
 
     def bounds(self, layer: int) -> tuple[float, float]:
@@ -223,8 +223,8 @@ class Shift:
             logits += change
 
 
-Part: TypeAlias = Rule | Contrast | Shift
-Steer: TypeAlias = str | Vector | Part | Iterable["Steer"] | None
+Part = Rule | Contrast | Shift
+type Steer = str | Vector | Part | Iterable[Steer] | None
 
 
 def flatten(steer: Steer, look_up: Callable[[str], Part] | None = None) -> list[Part]:

@@ -6,13 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
+
+lazy import jinja2.sandbox
 
 from .errors import Error
 
-Message: TypeAlias = Mapping[str, str]
-Prompt: TypeAlias = str | Sequence[Message]
-Tokens: TypeAlias = Sequence[int]
+type Message = Mapping[str, str]
+type Prompt = str | Sequence[Message]
+type Tokens = Sequence[int]
 
 _BREAK = "\ufdd0"  # a noncharacter; no token is matched across it
 
@@ -101,8 +103,6 @@ class Tokenizer(ABC):
 
     def render(self, prompt: Prompt, system: str | None = None) -> str:
         """The conversation in the model's own template, ready for the reply. A last assistant turn is continued."""
-        from jinja2 import TemplateError
-
         messages = [
             {**message, "content": self.as_text(message["content"])} for message in conversation(prompt, system)
         ]
@@ -112,7 +112,7 @@ class Tokenizer(ABC):
                 instruction = messages.pop(0)["content"]
                 messages[0]["content"] = f"{instruction}\n\n{messages[0]['content']}"
             return self._render(messages) + begun
-        except (TemplateError, TypeError, LookupError, ArithmeticError) as fault:
+        except (jinja2.TemplateError, TypeError, LookupError, ArithmeticError) as fault:
             raise Error(f"The model's chat template refused this conversation: {fault}") from fault
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
@@ -122,17 +122,13 @@ class Tokenizer(ABC):
 
     @cached_property
     def _takes_system(self) -> bool:
-        from jinja2 import TemplateError
-
         try:
             return "\0" in self._render(conversation("Hello", system="\0"))
-        except TemplateError:
+        except jinja2.TemplateError:
             return False
 
     @cached_property
     def _render(self) -> Callable[[list[dict[str, str]]], str]:
-        import jinja2.sandbox
-
         if self.template is None:
             raise Error("This model has no chat template. Give it complete prompts: `complete`, or --raw.")
 

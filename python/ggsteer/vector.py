@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from ggsteer_convert import Array
 from ggsteer_convert.files import check_spares_models, user_path
+lazy from ggsteer_convert import control_vector, foreign
 
 from .errors import Error, finite, warn
 
@@ -39,7 +40,7 @@ class Facts:
     operator: str | None = None  # how it is meant to be applied, if not by adding
 
     @classmethod
-    def of(cls, saved: Mapping[str, Any]) -> "Facts":
+    def of(cls, saved: Mapping[str, Any]) -> Facts:
         known = {field.name: saved.get(field.name) for field in fields(cls)}
         for field in fields(cls):
             if not isinstance(known[field.name], field.type):  # type: ignore[arg-type]
@@ -68,11 +69,9 @@ class Vector:
         self.facts = facts or Facts()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], layer: int | None = None, blocks: int | None = None) -> "Vector":
+    def load(cls, path: str | os.PathLike[str], layer: int | None = None, blocks: int | None = None) -> Vector:
         """Ours or another tool's. Where a file does not say, `layer` places its first direction; `blocks` is the
         model's count, for layers that are numbered from the end."""
-        from ggsteer_convert import foreign
-
         file = foreign.read(user_path(path), layer, blocks)
         try:
             return cls(file.directions, Facts.of(file.facts))
@@ -81,8 +80,6 @@ class Vector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As GGUF, unless the name ends in .safetensors or .npz."""
-        from ggsteer_convert import control_vector, foreign
-
         check_vector_name(path := user_path(path))
         check_spares_models(path)
         write = foreign.export if path.suffix.lower() in foreign.EXPORTS else control_vector.write
@@ -100,7 +97,7 @@ class Vector:
             digest.update(values.data)
         return digest.hexdigest()
 
-    def only(self, layers: Iterable[int]) -> "Vector":
+    def only(self, layers: Iterable[int]) -> Vector:
         """The directions that it has among `layers`."""
         wanted = set(layers)
         kept = {block: values for block, values in self.directions.items() if block in wanted}
@@ -108,10 +105,10 @@ class Vector:
             raise Error(f"The vector has none of the layers {spell_layers(wanted)}, only {spell_layers(self.layers)}.")
         return Vector(kept, replace(self.facts, lowest=None, highest=None))
 
-    def described(self, **facts: Any) -> "Vector":
+    def described(self, **facts: Any) -> Vector:
         return Vector(self.directions, replace(self.facts, **facts))
 
-    def __mul__(self, factor: float) -> "Vector":
+    def __mul__(self, factor: float) -> Vector:
         if not isinstance(factor, Real | np.floating):
             return NotImplemented
         factor = finite(factor, "A strength")
@@ -123,13 +120,13 @@ class Vector:
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "Vector":
+    def __truediv__(self, divisor: float) -> Vector:
         return self * (1 / divisor)
 
-    def __neg__(self) -> "Vector":
+    def __neg__(self) -> Vector:
         return self * -1
 
-    def __add__(self, other: "Vector") -> "Vector":
+    def __add__(self, other: Vector) -> Vector:
         if not isinstance(other, Vector):
             return NotImplemented
         if self.width != other.width:
@@ -141,11 +138,11 @@ class Vector:
             warn(f"Adding vectors that were trained for different models: {origin.model} and {other.facts.model}.")
         return Vector(summed, Facts(origin.model, origin.model_id, origin.model_blocks, origin.architecture, "sum"))
 
-    def __radd__(self, start: int) -> "Vector":
+    def __radd__(self, start: int) -> Vector:
         """For `sum`."""
         return self if start == 0 else NotImplemented
 
-    def __sub__(self, other: "Vector") -> "Vector":
+    def __sub__(self, other: Vector) -> Vector:
         return self + -other
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
+lazy from importlib.metadata import version
 
 from ..errors import Error, SteeringWarning
 from .commands import add_command
@@ -55,8 +56,6 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _show_version() -> None:
-    from importlib.metadata import version
-
     print(f"ggsteer {version('ggsteer')}, llama-cpp-python {version('llama-cpp-python')}")
 
 

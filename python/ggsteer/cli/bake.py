@@ -12,6 +12,7 @@ from ggsteer_convert.files import replacing
 from .. import specs
 from ..progress import note
 from . import options
+lazy from ..api import bake
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -21,8 +22,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..api import bake
-
     output = arguments.output
     options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), kind="model")
     with options.load_model(arguments) as model:

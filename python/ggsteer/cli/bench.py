@@ -18,6 +18,9 @@ from ..training.recipes import Recipe
 from ..vector import Vector
 from . import options
 from .output import add_json, show, show_json, show_table
+lazy from ..evaluation import bench, judges, report
+lazy from ..evaluation.measures import prompt_sets
+lazy from ..runtime import sources
 
 _ALL = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
 
@@ -54,9 +57,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     require_extra("bench", "bench")
-    from ..evaluation import bench, judges, report
-    from ..runtime import sources
-
     if arguments.output:
         options.check_output(arguments.output, arguments.vector, arguments.model, arguments.prompts, kind="report")
     if not arguments.vector and not arguments.lora:
@@ -107,8 +107,6 @@ def run(arguments: Namespace) -> None:
 
 
 def _prompts(name: str) -> list[list[str]]:
-    from ..evaluation.measures import prompt_sets
-
     if name in ("general", "code", "eiffel"):
         return prompt_sets()[name]
     return load_columns(name, ["question", "answer"])

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from ..lookup import Lookup
 from ..vector import parse_layers
 from . import options
+lazy from ..training.calibration import calibrate
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -18,8 +19,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..training.calibration import calibrate
-
     options.check_output(arguments.output, arguments.model)
     layers = parse_layers(arguments.layers) if arguments.layers else None
     with options.load_model(arguments) as model:

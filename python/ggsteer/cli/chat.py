@@ -9,15 +9,16 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from prompt_toolkit import PromptSession
+lazy from prompt_toolkit.key_binding import KeyBindings
 
 from .. import specs
 from ..errors import Error
 from . import options, watching
 from .output import say, show
-
-if TYPE_CHECKING:
-    from ..runtime.model import Model
+lazy from ..runtime.model import Model
 
 _HELP = """/steer NAME:STRENGTH ...   steer with these from now on; /steer off stops; alone, shows them
 /regen                     answer the last message again
@@ -54,9 +55,6 @@ def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
         yield from sys.stdin
         return
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: Any = PromptSession("> ", key_bindings=keys)
@@ -70,7 +68,7 @@ def _lines() -> Iterator[str]:
 
 
 class _Chat:
-    def __init__(self, model: "Model", arguments: Namespace) -> None:
+    def __init__(self, model: Model, arguments: Namespace) -> None:
         self._model = model
         self._system = arguments.system_prompt
         self._sampling = options.sampling(arguments)

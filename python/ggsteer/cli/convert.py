@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from ..lookup import Lookup, is_in_library
 from ..vector import Vector
 from . import options
+lazy from ..training.calibration import calibrate
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -34,7 +35,5 @@ def run(arguments: Namespace) -> None:
     if model:
         model.shape.check(vector)
     if model and arguments.calibrate:
-        from ..training.calibration import calibrate
-
         vector = calibrate(model, vector)
     options.save(vector, arguments.output)

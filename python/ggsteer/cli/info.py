@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 
 from ggsteer_convert.files import BAKED, MIB, gguf_kind
+lazy from ggsteer_convert.gguf_file import reading
 
 from ..errors import Error
 from ..hub import DEFAULT_MODEL
 from ..vector import Vector, spell_layers
 from .output import add_json, show, show_json
+lazy from ..reading.probe import Probe
+lazy from ..training.recipes import library_folder
+lazy from .probe import describe
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -31,13 +35,8 @@ def run(arguments: Namespace) -> None:
     if kind in ("model", BAKED) and arguments.file.stat().st_size > 64 * MIB:  # a smaller one is told by its contents
         raise Error(f"{arguments.file} is a {'baked ' * (kind == BAKED)}model, not a vector, probe, lens or adapter.")
     if kind == "probe":
-        from ..reading.probe import Probe
-        from .probe import describe
-
         describe(Probe.load(arguments.file), arguments.json)
     elif kind in ("lens", "adapter"):
-        from ggsteer_convert.gguf_file import reading
-
         with reading(arguments.file, f"a {kind}") as file:
             own = {key[8:]: field.contents() for key, field in file.fields.items() if key.startswith("ggsteer.")}
             facts = {"kind": kind, "tensors": len(file.tensors), **own}
@@ -47,8 +46,6 @@ def run(arguments: Namespace) -> None:
 
 
 def _bundled(name: str) -> Path | None:
-    from ..training.recipes import library_folder
-
     files = library_folder().glob(f"**/{DEFAULT_MODEL.partition('/')[2]}/*.gguf")
     return min((file for file in files if file.stem == name), default=None)  # a vector comes before a probe
 

@@ -3,7 +3,6 @@
 import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from ..reading.pictures import check_picture, save_grids, visible
 from . import options, watching
 from .commands import add_actions
 from .output import add_json, show_json, show_table
-
-if TYPE_CHECKING:
-    from ..reading.lens import Lens
+lazy from ..reading.injection import InjectionDetector
+lazy from ..reading.lens import Lens, look
+lazy from ..reading.lens_fitting import fit_lens
 
 _COLUMN_WIDTH = 13
 
@@ -51,9 +50,7 @@ def add_options(parser: ArgumentParser) -> None:
         options.add_model(action)
 
 
-def _lens(arguments: Namespace) -> "Lens":
-    from ..reading.lens import Lens
-
+def _lens(arguments: Namespace) -> Lens:
     return Lens.load(arguments.lens) if arguments.lens else Lens()
 
 
@@ -63,8 +60,6 @@ def _show(arguments: Namespace) -> None:
     ggsteer lens show -p "The capital of France is"
     ggsteer lens show --chat -p "Hello" --steer pirate --lens lens.gguf -o grid.html
     """
-    from ..reading.lens import look
-
     if arguments.output:
         check_picture(arguments.output, page=True)
     text, lens = options.prompt(arguments), _lens(arguments)
@@ -96,8 +91,6 @@ def _fit(arguments: Namespace) -> None:
 
     ggsteer lens fit -o lens.gguf
     """
-    from ..reading.lens_fitting import fit_lens
-
     options.check_output(arguments.output, arguments.data, arguments.model, kind="lens")
     texts = load_texts(arguments.data, arguments.text_column) if arguments.data else None
     with options.load_model(arguments) as model:
@@ -118,8 +111,6 @@ def _import(arguments: Namespace) -> None:
 
     ggsteer lens import lens/gpt2 -o lens.gguf
     """
-    from ..reading.lens import Lens
-
     options.check_output(arguments.output, arguments.folder, arguments.folder / "params.pt", kind="lens")
     Lens.load(arguments.folder).save(arguments.output)
     note(f"Wrote {arguments.output}.")
@@ -130,8 +121,6 @@ def _detect(arguments: Namespace) -> None:
 
     ggsteer lens detect --data ordinary.txt --check incoming.txt
     """
-    from ..reading.injection import InjectionDetector
-
     if arguments.check and (arguments.prompt or arguments.file):
         raise Error("Give the prompts to check with -p or with --check, not both.")
     ordinary = load_texts(arguments.data, arguments.text_column)

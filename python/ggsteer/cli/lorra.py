@@ -9,6 +9,7 @@ from argparse import ArgumentParser, Namespace
 from ..progress import note
 from ..vector import parse_layers
 from . import options
+lazy from ..training.lorra import train_lorra
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -25,8 +26,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..training.lorra import train_lorra
-
     options.check_output(arguments.output, arguments.model, kind="adapter")
     layers = parse_layers(arguments.layers) if arguments.layers else None
     settings = {name: getattr(arguments, name) for name in ("strength", "rank", "effort", "seed", "device")}

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from importlib import import_module
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggsteer_convert.files import check_spares_models, check_writable, gguf_kind, user_path
 
@@ -21,9 +21,8 @@ from ..sampling import DEFAULTS, Sampling, with_defaults
 from ..steering import Contrast, Part
 from ..tokenizer import Tokens
 from ..vector import Vector, check_vector_name, spell_layers
-
-if TYPE_CHECKING:
-    from ..runtime.model import Model
+lazy from ..api import load
+lazy from ..runtime.model import Model
 
 _SMALL_KINDS = {
     "controlvector": "vector",
@@ -75,9 +74,7 @@ def model_source(arguments: Namespace) -> Any:
     return arguments.model or arguments.hf_repo
 
 
-def load_model(arguments: Namespace, source: Any = None) -> "Model":
-    from ..api import load
-
+def load_model(arguments: Namespace, source: Any = None) -> Model:
     if arguments.model and not user_path(arguments.model).exists() and is_repository(arguments.model.as_posix()):
         raise Error(f"{arguments.model} does not exist. If it is a Hugging Face repository, give it with -hf.")
     # llama.cpp loads without Python's lock, so what is needed next can be imported meanwhile.
@@ -118,11 +115,11 @@ def add_generation(parser: ArgumentParser) -> None:
     add_model(parser)
 
 
-def rules(arguments: Namespace, model: "Model") -> list[Part]:
+def rules(arguments: Namespace, model: Model) -> list[Part]:
     return model.parts(arguments.steer)
 
 
-def steering(arguments: Namespace, model: "Model") -> list[Part]:
+def steering(arguments: Namespace, model: Model) -> list[Part]:
     """The `rules`, with the contrast that `add_generation` adds."""
     sides = arguments.contrast
     return rules(arguments, model) + ([Contrast(sides[0], sides[1], arguments.contrast_strength)] if sides else [])
@@ -147,7 +144,7 @@ def add_text(parser: ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="read it as a message, in the chat template")
 
 
-def text_tokens(arguments: Namespace, model: "Model", text: str) -> Tokens:
+def text_tokens(arguments: Namespace, model: Model, text: str) -> Tokens:
     if arguments.chat and arguments.raw:
         raise Error("Give --chat or --raw, not both.")
     return model.tokenizer.encode_chat(text) if arguments.chat else model.tokenizer.encode(text)

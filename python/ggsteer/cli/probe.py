@@ -18,6 +18,9 @@ from . import data_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
 from .painting import has_colour, painted
+lazy from ..reading.probe_pictures import clusters, heat_map, trajectories
+lazy from ..reading.probe_training import train_probe
+lazy from ..reading.scanning import choose, scan_many
 
 _PROBE = "a probe's file, or a name from `ggsteer probe list`"
 
@@ -66,8 +69,6 @@ def _train(arguments: Namespace) -> None:
     ggsteer probe train --data facts.csv -o true.gguf
     ggsteer probe train "You are sarcastic." -o sarcasm.gguf
     """
-    from ..reading.probe_training import train_probe
-
     if (arguments.sentence is None) == (arguments.data is None):
         raise Error("Give one thing to train from: a sentence or --data.")
     options.check_needs(arguments, against="sentence", against_data="data", amount_of="data")
@@ -108,9 +109,6 @@ def _scan(arguments: Namespace) -> None:
     ggsteer probe scan anger fear -p "Get out of my house!"
     ggsteer probe scan true.gguf -p "Paris is in Spain." -o map.html
     """
-    from ..reading.probe_pictures import heat_map
-    from ..reading.scanning import scan_many
-
     if arguments.output:
         check_picture(arguments.output, page=True)
         if len(arguments.probes) > 1:
@@ -150,8 +148,6 @@ def _choose(arguments: Namespace) -> None:
 
     ggsteer probe choose honest -p "What is the capital of Italy?" Rome Madrid Oslo
     """
-    from ..reading.scanning import choose
-
     with options.load_model(arguments) as model:
         ranked = choose(model, Lookup(model).probe(arguments.probe), arguments.prompt, arguments.answers)
     if arguments.json:
@@ -166,8 +162,6 @@ def _plot(arguments: Namespace) -> None:
     ggsteer probe plot -p "I won the lottery!" -p "I lost my dog." -o paths.png
     ggsteer probe plot anger fear happiness my-texts.txt -o clusters.png
     """
-    from ..reading.probe_pictures import clusters, trajectories
-
     if bool(arguments.prompt) == bool(arguments.concepts):
         raise Error("Give texts with -p for their trajectories, or concepts for their clusters.")
     check_picture(arguments.output)

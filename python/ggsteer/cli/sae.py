@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..contrast.datasets import load_examples
 from ..errors import Error
@@ -11,10 +11,9 @@ from ..reading.pictures import visible
 from . import data_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
-
-if TYPE_CHECKING:
-    from ..reading.sae import Sae
-    from ..runtime.model import Model
+lazy from ..reading.features import active_features, differing_features, feature_vector, promoted_words
+lazy from ..reading.sae import Sae
+lazy from ..runtime.model import Model
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -37,15 +36,11 @@ def add_options(parser: ArgumentParser) -> None:
         options.add_model(action)
 
 
-def _load(arguments: Namespace) -> "Sae":
-    from ..reading.sae import Sae
-
+def _load(arguments: Namespace) -> Sae:
     return Sae.load(arguments.sae, arguments.layer, getattr(arguments, "neuronpedia", None))
 
 
-def _about(model: "Model", sae: "Sae", features: list[int]) -> dict[int, dict[str, Any]]:
-    from ..reading.features import promoted_words
-
+def _about(model: Model, sae: Sae, features: list[int]) -> dict[int, dict[str, Any]]:
     return {n: {"promotes": words, "link": sae.link(n)} for n, words in promoted_words(model, sae, features).items()}
 
 
@@ -58,8 +53,6 @@ def _features(arguments: Namespace) -> None:
 
     ggsteer sae features my-sae -p "The bridge crosses the bay." -hf openai-community/gpt2
     """
-    from ..reading.features import active_features
-
     sae, text = _load(arguments), options.prompt(arguments)
     with options.load_model(arguments) as model:
         prompt, steer = options.text_tokens(arguments, model, text), options.rules(arguments, model)
@@ -85,8 +78,6 @@ def _compare(arguments: Namespace) -> None:
 
     ggsteer sae compare my-sae --data cooking.txt --against-data other.txt -hf openai-community/gpt2
     """
-    from ..reading.features import differing_features
-
     if not arguments.data:
         raise Error("Give the texts with --data.")
     sae = _load(arguments)
@@ -113,8 +104,6 @@ def _vector(arguments: Namespace) -> None:
     ggsteer sae vector my-sae --feature 1234 -hf openai-community/gpt2 -o feature.gguf
     ggsteer run --steer feature.gguf:prompt -p "I went to" -hf openai-community/gpt2
     """
-    from ..reading.features import feature_vector
-
     sae = _load(arguments)
     options.check_output(arguments.output, sae.file.tensors.path, arguments.model)
     model = options.load_model(arguments) if options.model_source(arguments) else None

@@ -10,6 +10,10 @@ from pathlib import Path
 
 from ..errors import require_extra
 from . import options
+lazy from ..reading.lens import Lens
+lazy from ..server.app import create_app
+lazy from ..server.catalogue import Catalogue
+lazy from ..server.listening import listen, serve
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -28,11 +32,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     require_extra("serve", "serve")
-    from ..reading.lens import Lens
-    from ..server.app import create_app
-    from ..server.catalogue import Catalogue
-    from ..server.listening import listen, serve
-
     key = arguments.api_key or os.environ.get("GGSTEER_API_KEY") or None
     with listen(arguments.host, arguments.port, key) as socket, options.load_model(arguments) as model:
         catalogue = Catalogue(model, arguments.vector, arguments.probe)

@@ -20,6 +20,8 @@ from ..progress import note
 from ..training.recipes import Recipe
 from ..vector import parse_layers
 from . import data_options, options
+lazy from ..pytorch.backend import load_checkpoint
+lazy from ..training.trainer import train
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -59,8 +61,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..training.trainer import train
-
     _check_combination(arguments)
     options.check_sentence(arguments.sentence)
     options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model, arguments.recipe)
@@ -122,6 +122,4 @@ def _backend(arguments: Namespace) -> Backend:
         return options.load_model(arguments)
     require_extra("train", "--checkpoint")
     note(f"Loading {arguments.checkpoint} in PyTorch.")
-    from ..pytorch.backend import load_checkpoint
-
     return load_checkpoint(arguments.checkpoint, device=arguments.device)

@@ -1,16 +1,14 @@
 """The options that read a reply while it is written, for `run` and `chat`."""
 
 from argparse import ArgumentParser, Namespace, _ArgumentGroup
-from typing import TYPE_CHECKING
 
 from ..lookup import Lookup
 from ..steering import Monitor, Reading
 from .output import say
 from .painting import has_colour, painted
-
-if TYPE_CHECKING:
-    from ..runtime.generation import Stream
-    from ..runtime.model import Model
+lazy from ..reading.monitoring import monitor
+lazy from ..runtime.generation import Stream
+lazy from ..runtime.model import Model
 
 
 def add(parser: ArgumentParser) -> None:
@@ -31,25 +29,23 @@ def add_rate(parser: ArgumentParser | _ArgumentGroup) -> None:
 
 
 class Watcher:
-    def __init__(self, arguments: Namespace, model: "Model") -> None:
+    def __init__(self, arguments: Namespace, model: Model) -> None:
         lookup = Lookup(model)
         self._names = arguments.watch + arguments.monitor + arguments.stop_on
         self.readings: list[Reading] = list(map(lookup.reading, arguments.watch))
         for names, stop in [(arguments.monitor, False), (arguments.stop_on, True)]:
             for name in names:
-                from ..reading.monitoring import monitor
-
                 self.readings.append(monitor(model, lookup.reading(name), arguments.false_alarms, stop=stop))
 
     def explain_colours(self) -> None:
         if self._names and has_colour():
             say(f"Orange: {' or '.join(self._names)} is present. Blue: absent.")
 
-    def show(self, stream: "Stream") -> None:
+    def show(self, stream: Stream) -> None:
         for token in stream:
             print(painted(token.text, token.readings), end="", flush=True)
 
-    def report(self, stream: "Stream") -> None:
+    def report(self, stream: Stream) -> None:
         reply = stream.reply
         for index, (name, reading, alarm) in enumerate(zip(self._names, self.readings, reply.alarms, strict=True)):
             if alarm is not None and isinstance(reading, Monitor):

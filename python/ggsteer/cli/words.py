@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,7 @@ from ..reading.word_lists import bundled_pairs
 from . import options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
-
-if TYPE_CHECKING:
-    from ..reading.words import Concept, Geometry
+lazy from ..reading.words import Concept, Geometry
 
 _CONCEPT = "a name from `ggsteer words list`, or a file with two words on each line"
 
@@ -45,7 +42,7 @@ def add_options(parser: ArgumentParser) -> None:
         options.add_model(action)
 
 
-def _concepts(geometry: "Geometry", sources: list[str]) -> list["Concept"]:
+def _concepts(geometry: Geometry, sources: list[str]) -> list[Concept]:
     concepts = []
     for source in sources or bundled_pairs():
         try:
@@ -75,8 +72,6 @@ def _subspace(arguments: Namespace) -> None:
 
     ggsteer words subspace male-female my-pairs.txt -o pairs.png
     """
-    from ..reading.words import Geometry
-
     if arguments.output:
         check_picture(arguments.output)
     with options.load_model(arguments) as model:
@@ -106,8 +101,6 @@ def _overlap(arguments: Namespace) -> None:
 
     ggsteer words overlap -o overlap.png
     """
-    from ..reading.words import Geometry
-
     if len(arguments.concepts) == 1:
         raise Error("Name at least two concepts to compare, or none for all the bundled ones.")
     if arguments.output:
@@ -134,8 +127,6 @@ def _measure(arguments: Namespace) -> None:
     ggsteer words measure french-spanish -p "Je pense que" -p "Creo que"
     ggsteer words measure french-spanish --data spanish.txt --against-data french.txt -o languages.png
     """
-    from ..reading.words import Geometry
-
     sets = {str(path): load_texts(path) for path in (arguments.data, arguments.against_data) if path}
     if bool(sets) == bool(arguments.prompt):
         raise Error("Give the contexts with -p, or with --data.")
@@ -164,8 +155,6 @@ def _intervene(arguments: Namespace) -> None:
     ggsteer words intervene male-female -p "Long live the"
     ggsteer chat --steer words:male-female
     """
-    from ..reading.words import Geometry
-
     text, rows = options.prompt(arguments), []
     with options.load_model(arguments) as model:
         geometry, tokens = Geometry(model), options.text_tokens(arguments, model, text)

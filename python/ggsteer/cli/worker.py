@@ -7,6 +7,7 @@ import signal
 from argparse import ArgumentParser, Namespace
 
 from ..errors import warn
+lazy from ..runtime.devices import serve_devices
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -16,8 +17,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..runtime.devices import serve_devices
-
     if arguments.host != "127.0.0.1":
         warn("llama.cpp's RPC has no authentication: whoever reaches this port can control this process.")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # llama.cpp never returns to Python to handle it

@@ -249,6 +249,6 @@ def _labelled(rows: _Rows, text: str, label: str, columns: Columns) -> Examples:
     texts = rows.examples(text)
     question = rows.find(columns.question, _QUESTIONS)
     if question not in (None, text):
-        texts = list(map(_answered, rows.examples(str(question)), texts))
+        texts = list(map(_answered, rows.examples(str(question)), texts, strict=True))
     labelled = list(zip(texts, labels, strict=True))
     return Examples([t for t, v in labelled if v in yes], [t for t, v in labelled if v not in yes], paired=False)

@@ -37,7 +37,7 @@ def encode(tokenizer: Tokenizer, examples: Sequence[Example], read: Read, raw: b
         return Encoded(texts, stops - 1, stops)
     before = tokenizer.encode_many([text[:reply_start] for text, reply_start in prompts])
     # The first token draws attention from all others and has huge activations, whatever it is.
-    starts = np.maximum(list(map(common_length, before, texts)), 1)
+    starts = np.maximum(list(map(common_length, before, texts, strict=True)), 1)
     return Encoded(texts, np.minimum(starts, stops - 1), stops)
 
 

@@ -27,7 +27,7 @@ class Examples:
             raise Error(f"Pairs need as many positives as negatives, not {counts[0]} and {counts[1]}.")
 
     @classmethod
-    def of_pairs(cls, pairs: Iterable[tuple[Example, Example]]) -> "Examples":
+    def of_pairs(cls, pairs: Iterable[tuple[Example, Example]]) -> Examples:
         pairs = list(pairs)
         return cls([positive for positive, _ in pairs], [negative for _, negative in pairs])
 

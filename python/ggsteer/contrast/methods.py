@@ -3,6 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+lazy from sklearn.cluster import KMeans
+lazy from sklearn.linear_model import LogisticRegression
+lazy from sklearn.utils.extmath import randomized_svd
 
 from ggsteer_convert import Array
 
@@ -13,8 +16,6 @@ Method = Callable[[Array, Array, int], Array]
 
 def _pca(positive: Array, negative: Array, seed: int) -> Array:
     """The main axis of the differences. They are not centred: that would remove what they have in common."""
-    from sklearn.utils.extmath import randomized_svd
-
     count = max(len(positive), len(negative))
     differences = positive[np.arange(count) % len(positive)] - negative[np.arange(count) % len(negative)]
     return randomized_svd(differences, 1, random_state=seed)[2][0]
@@ -22,20 +23,16 @@ def _pca(positive: Array, negative: Array, seed: int) -> Array:
 
 def _kmeans(positive: Array, negative: Array, seed: int) -> Array:
     """Between two clusters that start at the sides' means, so that mislabelled examples can change sides."""
-    from sklearn.cluster import KMeans
-
     clusters = KMeans(2, init=np.stack([positive.mean(0), negative.mean(0)]), n_init=1, random_state=seed)
     first, second = clusters.fit(np.concatenate([positive, negative])).cluster_centers_
     return first - second
 
 
 def _logistic(positive: Array, negative: Array, seed: int) -> Array:
-    from sklearn.linear_model import LogisticRegression
-
     rows = np.concatenate([positive, negative])
     rows -= rows.mean(0)
     spread = rows.std(0) + rows.std() + 1e-12  # a few units are a hundred times as large as the rest
-    classifier = LogisticRegression(C=10 / rows.shape[1], class_weight="balanced", max_iter=300, random_state=seed)
+    classifier = LogisticRegression(alpha=rows.shape[1] / 10, class_weight="balanced", max_iter=300, random_state=seed)
     return classifier.fit(rows / spread, np.arange(len(rows)) < len(positive)).coef_[0] / spread
 
 

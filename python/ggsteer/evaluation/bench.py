@@ -65,7 +65,7 @@ def random_like(vector: Vector, seed: int = 0) -> Vector:
     return Vector({b: unit(random.standard_normal(len(v))) * np.linalg.norm(v) for b, v in vector.directions.items()})
 
 
-def _conditions(setup: Setup, model: Model, comparison: "_Comparison | None") -> list[dict[str, Any]]:
+def _conditions(setup: Setup, model: Model, comparison: _Comparison | None) -> list[dict[str, Any]]:
     bare, sentence = Vector(setup.vector.directions), setup.vector.facts.sentence  # bare: no notes about its range
     acts = any(direction.any() for direction in bare.directions.values())
     conditions: list[tuple[str, float | None, Condition]] = []

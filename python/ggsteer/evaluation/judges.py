@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+lazy import py3langid
+lazy import transformers
 
 from ggsteer_convert import Array
 
@@ -49,8 +51,6 @@ def concept_judge(spec: str) -> Callable[[Sequence[str]], Array]:
     if kind == "about" and argument:
         return lambda texts: embed(texts) @ embed([argument])[0] > _LEAST_TOPIC_LIKENESS
     if kind == "language" and argument:
-        import py3langid
-
         if argument not in dict(py3langid.rank("")):
             raise Error(f"The language detector knows no {argument!r}. Give a two-letter code, such as fr.")
         return lambda texts: np.array([py3langid.classify(text)[0] == argument for text in texts], bool)
@@ -150,7 +150,12 @@ def _run(
     for chunk in np.array_split(order, -(-len(texts) // 8)):
         pair = {"text_pair": [second] * len(chunk)} if second else {}
         batch = tokenizer(
-            [texts[i] for i in chunk], **pair, padding=True, truncation=True, max_length=512, return_tensors="pt"
+            [texts[i] for i in chunk.tolist()],
+            **pair,
+            padding=True,
+            truncation=True,
+            max_length=512,
+            return_tensors="pt",
         )
         with torch.inference_mode():
             results.append(compute(model, batch.to(model.device)).cpu().numpy())
@@ -159,8 +164,6 @@ def _run(
 
 @cache
 def _load(name: str, loader: str) -> tuple[Any, Any]:
-    import transformers
-
     folder, device = hub.checkpoint_folder(name), choose_device(None)
     tokenizer = from_pretrained(transformers.AutoTokenizer, folder)
     model = from_pretrained(getattr(transformers, loader), folder, dtype=fastest_dtype(device))

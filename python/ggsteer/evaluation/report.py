@@ -4,6 +4,11 @@ import io
 from pathlib import Path
 from typing import Any
 
+lazy import jinja2
+lazy import matplotlib
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import PercentFormatter
+
 Table = tuple[list[str], list[list[str]]]
 _MEASURES = {
     "success": "success",
@@ -46,9 +51,6 @@ def tables(results: dict[str, Any]) -> list[Table]:
 
 
 def html(results: dict[str, Any]) -> str:
-    import jinja2
-    import matplotlib
-
     page = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
     quantizations = results["quantizations"]
     series = {
@@ -93,9 +95,6 @@ def _success_figure(quantizations: list[dict[str, Any]]) -> Any:
 
 
 def _axes(measure: str) -> Any:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
     axes = Figure(figsize=(7, 3.4), layout="constrained").subplots()
     axes.set_ylabel(measure)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
+lazy from scipy.stats import binomtest
 
 
 class Estimate(TypedDict):
@@ -14,8 +15,6 @@ class Estimate(TypedDict):
 
 def share(outcomes: Sequence[bool]) -> Estimate:
     """With Wilson's interval."""
-    from scipy.stats import binomtest
-
     result = binomtest(int(sum(outcomes)), len(outcomes))
     low, high = result.proportion_ci(method="wilson")
     return Estimate(value=float(result.statistic), low=float(low), high=float(high))

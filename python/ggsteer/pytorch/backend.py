@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
+lazy from transformers import AutoTokenizer, DynamicCache
 
 from ggsteer_convert import Array
 
@@ -22,19 +23,12 @@ from .hooks import StopEarly, adding, directions_of, shape_of, watching
 from .loading import from_pretrained, load_module, quiet_transformers
 from .packing import as_padded, as_tree
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def load_checkpoint(
-    source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None
-) -> "TorchModel":
+def load_checkpoint(source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None) -> TorchModel:
     """A repository, a folder, or a transformers model that is already loaded, with its tokenizer.
 
     `device` is a PyTorch device, or "auto" to spread a large model over all GPUs.
     """
-    from transformers import AutoTokenizer
-
     is_loaded = isinstance(source, torch.nn.Module)
     name = source.config.name_or_path if is_loaded else str(source)
     if tokenizer is None:
@@ -59,7 +53,7 @@ class TorchModel(Backend):
     def shares_prefixes(self, longest: int) -> bool:
         return longest <= self._window and self._obeys_tree_mask  # our mask knows no sliding window
 
-    def spread(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    def spread[T, R](self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         own = processes.own_part(items)
         return processes.gathered(work(own) if own else [])
 
@@ -106,14 +100,12 @@ class TorchModel(Backend):
     def _sums(self, texts: Sequence[Tokens], reads: Reads, layers: list[int], targets: int) -> Array:
         # Neighbours in sorted order share the most, so they stay in one process.
         own = np.array(processes.own_part(sorted(range(len(texts)), key=lambda text: tuple(texts[text]))), np.intp)
-        sums = super()._sums([texts[text] for text in own], reads.among(own), layers, targets)
+        sums = super()._sums([texts[text] for text in own.tolist()], reads.among(own), layers, targets)
         return processes.summed(torch.from_numpy(sums)).numpy()
 
     def _collect(
         self, tree: PrefixTree, links: Links, layers: list[int], sums: Array, advance: Callable[[int], object]
     ) -> None:
-        from transformers import DynamicCache
-
         totals = torch.from_numpy(sums)
         cache = DynamicCache()
         for wave in tree.waves(self._wave_rows, self._wave_rows if tree.shares else 32):

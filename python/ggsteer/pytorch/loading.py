@@ -8,8 +8,12 @@ from typing import Any
 
 import psutil
 import torch
+lazy from transformers import AutoModelForCausalLM, GgufConfig
+lazy from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
+lazy from transformers.utils import logging
 
 from ggsteer_convert import Array
+lazy from ggsteer_convert.checkpoint import restored_tensors
 
 from .. import hub
 from ..errors import Error
@@ -50,8 +54,6 @@ def free_memory(device: torch.device) -> int:
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Around all work in transformers: no logs or bars, and a plain error when memory runs out."""
-    from transformers.utils import logging
-
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -67,8 +69,6 @@ def quiet_transformers() -> Iterator[None]:
 
 def load_module(folder: Path, device: str | None, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """A frozen causal model. The device "auto" spreads it over all GPUs."""
-    from transformers import AutoModelForCausalLM
-
     chosen = choose_device(None if device == "auto" else device)
     module, report = from_pretrained(
         AutoModelForCausalLM,
@@ -94,12 +94,8 @@ def from_pretrained(loader: Any, folder: Path, **options: Any) -> Any:
 def load_twin(gguf: Path, checkpoint: str | None, device: str | None, read: Callable[[str], Array | None]) -> Any:
     """A GGUF model's own weights in PyTorch, rounding included, so that a fit suits the model that it will steer."""
     if checkpoint is None:
-        from transformers import GgufConfig
-
         return load_module(gguf.parent, device, gguf_file=gguf.name, quantization_config=GgufConfig(dequantize=True))
     # Several times as fast as transformers' GGUF reader.
-    from ggsteer_convert.checkpoint import restored_tensors
-
     folder = hub.checkpoint_folder(checkpoint)
     # For a few hundred tokens, plain attention has much the faster backward pass.
     module = load_module(folder, device, attn_implementation="eager")
@@ -110,6 +106,4 @@ def load_twin(gguf: Path, checkpoint: str | None, device: str | None, read: Call
 
 
 def reads_gguf(architecture: str) -> bool:
-    from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
-
     return architecture in GGUF_CONFIG_MAPPING

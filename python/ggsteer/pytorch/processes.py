@@ -6,12 +6,10 @@ Every process must then make the same calls. What they exchange is small, so it 
 import os
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as distributed
-
-T = TypeVar("T")
 
 
 def launched() -> bool:
@@ -26,7 +24,7 @@ def _group() -> Any:
     return distributed.new_group(backend="gloo")
 
 
-def own_part(items: Sequence[T]) -> Sequence[T]:
+def own_part[T](items: Sequence[T]) -> Sequence[T]:
     if not launched():
         return items
     rank, size = _group().rank(), _group().size()
@@ -41,7 +39,7 @@ def summed(values: torch.Tensor) -> torch.Tensor:
     return total.to(values.device)
 
 
-def gathered(own: list[T]) -> list[T]:
+def gathered[T](own: list[T]) -> list[T]:
     if not launched():
         return own
     parts: list[Any] = [None] * _group().size()

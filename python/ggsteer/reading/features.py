@@ -17,6 +17,7 @@ from ..training.teacher import material
 from ..vector import Vector
 from .sae import Sae
 from .unembedding import Unembedding
+lazy from ..training.calibration import calibrate
 
 _VALUES_AT_ONCE = 2**25  # of [tokens, features]
 _CAPTURED_TOKENS = 8192
@@ -80,8 +81,6 @@ def feature_vector(sae: Sae, feature: int, model: Model | None = None) -> Vector
     """With a model, its dose is calibrated. Without, it is half as long as the decoder's bias, the mean activation."""
     vector = sae.vector(feature)
     if model:
-        from ..training.calibration import calibrate
-
         model.shape.check(vector, "autoencoder")
         return calibrate(model, vector)
     mean_norm = float(np.linalg.norm(sae.file.tensors.whole("b_dec"))) if sae.file.normalisation == "none" else 0

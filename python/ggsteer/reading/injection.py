@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+lazy from sklearn.covariance import LedoitWolf
 
 from ggsteer_convert import Array
 
@@ -34,8 +35,6 @@ class InjectionDetector:
         false_alarms: float = 0.05,
         raw: bool = False,
     ) -> None:
-        from sklearn.covariance import LedoitWolf
-
         fewest = max(_FEWEST_PROMPTS, round(1 / check_rate(false_alarms)))
         if isinstance(ordinary, str) or len(ordinary) < fewest:
             raise Error(f"The detector needs a list of at least {fewest} ordinary prompts.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from ggsteer_convert import Array
 from ggsteer_convert.files import user_path
+lazy from ggsteer_convert import lens_file
 
 from .. import progress
 from ..errors import Error
@@ -31,16 +32,12 @@ class Lens:
     facts: Facts = field(default=Facts())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Lens":
+    def load(cls, path: str | os.PathLike[str]) -> Lens:
         """Ours, or the folder that the tuned-lens package wrote."""
-        from ggsteer_convert import lens_file
-
         translators, facts = lens_file.read(user_path(path))
         return cls(translators, Facts.of(facts))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from ggsteer_convert import lens_file
-
         lens_file.write(user_path(path), self.translators, asdict(self.facts))
 
     def check(self, model: Model) -> None:

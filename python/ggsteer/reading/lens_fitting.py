@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+lazy import torch
 
 from ggsteer_convert import Array
 
@@ -123,8 +124,6 @@ class _Teacher:
     """The model's own predictions, in batches that every layer's fit goes through once."""
 
     def __init__(self, unembedding: Unembedding, final: Array, seed: int) -> None:
-        import torch
-
         self._goal = unembedding.standardised(final)
         parts: list[Any] = [torch.from_numpy(part) if np.ndim(part) else part for part in vars(unembedding).values()]
         self._head = Unembedding(*parts)
@@ -143,8 +142,6 @@ class _Teacher:
 
     def translator(self, hidden: Array) -> tuple[Array, Array]:
         """The final norm ignores scale, so both steps work on rows of unit size."""
-        import torch
-
         sizes = np.sqrt((hidden**2).mean(1, keepdims=True)) + 1e-12
         typical = float(np.median(sizes))
         inputs = torch.from_numpy(np.hstack([hidden, np.full_like(sizes, typical)]) / sizes)
@@ -165,8 +162,6 @@ class _Teacher:
 
     def _regression(self, inputs: Any) -> tuple[Any, Any]:
         """A whitening of the inputs, and the final state's regression on them, shrunk towards the logit lens."""
-        import torch
-
         variances, axes = torch.linalg.eigh((inputs.T @ inputs / len(inputs)).double())
         whitening = (axes / (variances + _RIDGE * variances.mean()).sqrt()).float()
         goal, same = torch.from_numpy(self._goal), inputs[:, :-1]

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import jinja2
+lazy from matplotlib.figure import Figure
+lazy from sklearn.decomposition import PCA
 
 from ggsteer_convert import Array
 from ggsteer_convert.files import check_writable, replacing
@@ -59,8 +62,6 @@ def check_picture(path: Path, page: bool = False) -> None:
 def save_grids(path: Path, *grids: Grid) -> None:
     check_picture(path, page=True)
     if path.suffix.lower() == ".html":
-        import jinja2
-
         page = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("grid.html").read_text("utf-8"))
         with replacing(path) as partial:
             partial.write_text(page.render(grids=grids, colours=colours, visible=visible), "utf-8")
@@ -84,8 +85,6 @@ def save_grids(path: Path, *grids: Grid) -> None:
 
 def save_projection(path: Path, title: str, groups: Mapping[str, Array], steps: Sequence[Sequence[str]] = ()) -> None:
     """Each group's [points, width] on the first two principal components of all. With `steps`, as labelled paths."""
-    from sklearn.decomposition import PCA
-
     check_picture(path)
     everything = np.concatenate(list(groups.values()))
     if len(everything) < 3:
@@ -129,8 +128,6 @@ def _legend(axes: Any, marks: list[Any], names: Iterable[str]) -> None:
 
 
 def _figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
-
     return Figure(figsize=(width, height), layout="constrained")
 
 

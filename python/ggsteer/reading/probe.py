@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from ggsteer_convert.files import MIB, check_spares_models, user_path
+lazy from ggsteer_convert.gguf_file import read_document, write_document
 
 from ..contrast.encoding import Read
 from ..contrast.examples import Example, exchange
@@ -58,9 +59,7 @@ class Probe(Reading):
     tested: int  # examples in the test split
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Probe":
-        from ggsteer_convert.gguf_file import read_document
-
+    def load(cls, path: str | os.PathLike[str]) -> Probe:
         document = read_document(user_path(path), "a probe", 64 * MIB)
         if document.architecture != "probe":
             raise Error(f"{path} is a {document.architecture!r} file, not a probe. `ggsteer probe train` makes one.")
@@ -81,14 +80,12 @@ class Probe(Reading):
     @classmethod
     def of(
         cls, by_layer: Mapping[int, LayerFit], layer: int, framing: Framing, read: Read, tested: int, facts: Facts
-    ) -> "Probe":
+    ) -> Probe:
         chosen = by_layer[layer].reading
         details = {"by_layer": by_layer, "framing": framing, "read": read, "tested": tested, "facts": facts}
         return cls(layer, chosen.direction, chosen.bias, **details)  # type: ignore[arg-type]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from ggsteer_convert.gguf_file import write_document
-
         fits = self.by_layer.values()
         own = {"layer": self.layer, "layers": list(self.by_layer), "read": self.read, "tested": self.tested}
         tensors = {
@@ -100,7 +97,7 @@ class Probe(Reading):
         check_spares_models(user_path(path))
         write_document(user_path(path), "probe", own | asdict(self.framing) | asdict(self.facts), tensors)
 
-    def at(self, layer: int | None) -> "Probe":
+    def at(self, layer: int | None) -> Probe:
         """The same probe, read at another of its layers."""
         if layer is None:
             return self

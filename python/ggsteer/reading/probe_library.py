@@ -7,6 +7,7 @@ from ..contrast.datasets import Columns, load_examples
 from ..contrast.examples import Examples
 from ..training.recipes import library_folder
 from .probe import Probe
+lazy from .probe_training import train_probe
 
 _EMOTIONS = ["anger", "disgust", "fear", "happiness", "sadness", "surprise"]
 
@@ -28,8 +29,6 @@ def examples(name: str) -> Examples:
 def train(model: Backend, name: str) -> Probe:
     """Read over the reply, so that each token's score means something; from the middle layers, which carry meaning
     rather than wording, and which so few examples could not tell from the others."""
-    from .probe_training import train_probe
-
     blocks = model.shape.blocks
     return train_probe(model, examples(name), read="reply", layers=range(blocks // 3, blocks * 7 // 8 + 1))
 

@@ -24,7 +24,7 @@ class Sae:
         self.typical_norm: float | None = None  # of the activations, where the file's scaling depends on it
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], layer: int | None = None, neuronpedia: str | None = None) -> "Sae":
+    def load(cls, source: str | os.PathLike[str], layer: int | None = None, neuronpedia: str | None = None) -> Sae:
         """A folder, or "user/repo/folder" on the hub. `neuronpedia` is its "model/source" there."""
         path = user_path(source)
         is_remote = isinstance(source, str) and not path.exists() and not path.is_absolute()

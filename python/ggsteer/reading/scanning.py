@@ -36,7 +36,7 @@ class Framed:
     reply: slice  # what a probe averages
 
     @classmethod
-    def of(cls, model: Backend, framing: Framing, text: Example) -> "Framed":
+    def of(cls, model: Backend, framing: Framing, text: Example) -> Framed:
         tokenizer, example = model.tokenizer, framing.around(text)
         if not conversation(text)[-1]["content"].strip():
             raise Error("There is no text to scan.")

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
+lazy from scipy.sparse import coo_array
+lazy from scipy.sparse.csgraph import connected_components
 
 from ggsteer_convert import Array
 
@@ -69,7 +71,4 @@ def _nearly_equal(texts: list[list[str]]) -> Iterator[Link]:
 
 
 def _components(links: list[Link], count: int) -> Array:
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     return connected_components(coo_array((np.ones(len(links)), tuple(np.array(links).T)), (count, count)), False)[1]

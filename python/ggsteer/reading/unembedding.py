@@ -27,7 +27,7 @@ class Unembedding:
     cap: float | None
 
     @classmethod
-    def of(cls, model: Model) -> "Unembedding":
+    def of(cls, model: Model) -> Unembedding:
         """Checked against the model's own logits."""
         weights, width = model.weights, model.shape.width
         tensors = Tensors(weights.path)

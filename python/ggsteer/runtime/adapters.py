@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import llama_cpp
 
@@ -14,8 +14,8 @@ from ..cache import stamp
 from ..errors import Error, finite
 from .native import Quiet
 
-_File: TypeAlias = str | os.PathLike[str]
-Lora: TypeAlias = _File | Sequence[_File | tuple[_File, float]]
+type _File = str | os.PathLike[str]
+type Lora = _File | Sequence[_File | tuple[_File, float]]
 
 
 class Adapters:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from ctypes import c_int8, c_int32, c_void_p
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -21,8 +21,8 @@ PASS_ROWS = 512
 MOST_SEQUENCES = 256  # llama.cpp's limit
 _NO_ROOM = 1
 
-Doses: TypeAlias = tuple[tuple[_tap.Term, float], ...]
-Link: TypeAlias = tuple[int, int, float]  # row, target, weight
+type Doses = tuple[tuple[_tap.Term, float], ...]
+type Link = tuple[int, int, float]  # row, target, weight
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Rows:
     doses: list[Doses] = field(default_factory=list)
     gauges: list[list[_tap.Gauge]] = field(default_factory=list)
 
-    def add(self, tokens: Iterable[int], start: int, sequence: int, doses: Doses = ()) -> "Rows":
+    def add(self, tokens: Iterable[int], start: int, sequence: int, doses: Doses = ()) -> Rows:
         """Consecutive tokens of one sequence, all outputs."""
         for position, token in enumerate(tokens, start):
             self.tokens.append(token)

@@ -8,6 +8,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 import llama_cpp
+lazy import psutil
 
 from ..errors import Error
 from .native import Quiet, function, ggml
@@ -17,8 +18,6 @@ _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 
 def default_threads() -> int:
     """One for each physical core that this process may use; more only get in each other's way."""
-    import psutil
-
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(psutil.cpu_count(logical=False) or allowed, allowed)
 

@@ -65,7 +65,7 @@ class _Steered:
                 llm.reset()
                 self._changes += 1
 
-    def _generate(self, *arguments: Any, **options: Any) -> Generator[int, Any, None]:
+    def _generate(self, *arguments: Any, **options: Any) -> Generator[int, Any]:
         llm: Any = self._llm()
         tokens, changes, sent = type(llm).generate(llm, *arguments, **options), self._changes, None
         while True:

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Self, TypeAlias, Unpack
+from typing import NamedTuple, Self, Unpack
 
 import numpy as np
 
@@ -33,14 +33,14 @@ from .weights import Vocabulary, Weights
 _BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
 
 
-Watch: TypeAlias = Reading | str | Sequence[Reading | str]
+type Watch = Reading | str | Sequence[Reading | str]
 
 
 class Names(NamedTuple):
     """How the layers above turn a name into steering, or into a reading, for a model."""
 
-    steering: Callable[["Model"], Callable[[str], Part]]  # one for all of a call's names, so that they share work
-    reading: Callable[[str, "Model"], Reading]
+    steering: Callable[[Model], Callable[[str], Part]]  # one for all of a call's names, so that they share work
+    reading: Callable[[str, Model], Reading]
 
 
 class Model(Backend):
@@ -351,7 +351,7 @@ def check_limits(context: int, threads: int | None, parallel: int | None) -> Non
             raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
 
 
-def _close_at_exit(reference: "weakref.ref[Model]") -> None:
+def _close_at_exit(reference: weakref.ref[Model]) -> None:
     """Under the lock, before the finalizers would free it beneath a daemon thread."""
     if model := reference():
         model.close()

@@ -43,7 +43,7 @@ class Quiet:
 
     _errors = b""
 
-    def __enter__(self) -> "Quiet":
+    def __enter__(self) -> Quiet:
         _tap.hold_log()
         return self
 

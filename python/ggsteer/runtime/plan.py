@@ -1,7 +1,6 @@
 """Rules, turned into the tap's terms and a strength for each token."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from ggsteer_convert import Array
@@ -10,7 +9,7 @@ from ..steering import ALWAYS, Gate, Reading, Rule, Shift, unit
 from . import _tap
 from .context import Doses
 
-Rules: TypeAlias = Sequence[Rule | Shift]
+type Rules = Sequence[Rule | Shift]
 
 # Equal terms are one object, so comparing doses tells whether a cached token was steered the same way.
 _terms: WeakValueDictionary[object, _tap.Term] = WeakValueDictionary()

@@ -9,8 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
+lazy from tokenizers import Tokenizer
 
 from ggsteer_convert.files import replacing, user_path
+lazy from ggsteer_convert import checkpoint
+lazy from ggsteer_convert.checkpoint import read_config
+lazy from ggsteer_convert.vocabulary import ELSEWHERE
 
 from .. import cache, hub
 from ..cache import stamp
@@ -107,8 +111,6 @@ def _from_repository(repository: str, quantization: str | None) -> Source:
             raise Error(f"{repository} holds neither a GGUF model nor a safetensors checkpoint.")
 
     def fetch() -> Path:
-        from ggsteer_convert.checkpoint import read_config
-
         read_config(hub.download(repository, "config.json"))  # refuses before gigabytes are fetched
         return hub.checkpoint_folder(repository)
 
@@ -121,8 +123,6 @@ def _converted(key: str, quantization: str | None, name: str, fetch: Callable[[]
     original, path = (cache.path("models", key, f"{kind}.gguf") for kind in ("F16", quantization))
 
     def convert() -> None:
-        from ggsteer_convert import checkpoint
-
         folder = fetch()
         note(f"Converting {name} to GGUF, once.")
         checkpoint.convert(folder, original, name, lambda model: _check_token_ids(model, folder))
@@ -133,10 +133,6 @@ def _converted(key: str, quantization: str | None, name: str, fetch: Callable[[]
 
 
 def _check_token_ids(model: Path, folder: Path) -> None:
-    from tokenizers import Tokenizer
-
-    from ggsteer_convert.vocabulary import ELSEWHERE
-
     source = Tokenizer.from_file(str(folder / "tokenizer.json"))
     weights = Weights.load(model, vocabulary_only=True)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+lazy import gguf
 
 from ggsteer_convert import Array
 from ggsteer_convert.files import check_gguf_magic
@@ -47,9 +48,7 @@ class Weights:
         self.close: Any = lambda: None
 
     @classmethod
-    def load(
-        cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False
-    ) -> "Weights":
+    def load(cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False) -> Weights:
         shards = [Path(name) for name in shard_names(str(path))]
         for shard in shards:
             check_gguf_magic(shard, "a model")
@@ -74,8 +73,6 @@ class Weights:
     @property
     def quantization(self) -> str:
         """Such as "Q4_K_M"."""
-        import gguf
-
         names = {str(kind.value): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
         return names.get(self.field("general.file_type") or "", "UNKNOWN")
 

@@ -1,6 +1,6 @@
 """What requests may hold. Any other field, or a value that cannot be honoured, is refused."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
@@ -182,10 +182,7 @@ class NewDial(Body):
     effort: float = Field(default=1.0, ge=0.1, le=4)
 
 
-Parsed = TypeVar("Parsed", bound=Body)
-
-
-async def parse(request: Request, kind: type[Parsed]) -> Parsed:
+async def parse[Parsed: Body](request: Request, kind: type[Parsed]) -> Parsed:
     """Whatever content type the client names, since curl's default is a form's."""
     too_large = Refusal(413, f"A request may have {MOST_BYTES // 2**20} MiB at most.")
     if int(request.headers.get("content-length", 0)) > MOST_BYTES:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import Error
 from ..lookup import Lookup
@@ -17,7 +17,6 @@ from ..training import recipes
 from ..vector import Vector
 from .faults import Refusal
 
-T = TypeVar("T")
 _PATIENCE = 2.0  # seconds for which a request waits while another prepares something
 
 
@@ -76,7 +75,7 @@ class Catalogue(Lookup):
         name = _known(source.casefold(), list(bundled_pairs()), "concept of words")
         return self._once(("shift", name), lambda: Lookup.shift(self, name))
 
-    def _once(self, key: object, prepare: Callable[[], T]) -> T:
+    def _once[T](self, key: object, prepare: Callable[[], T]) -> T:
         """One at a time, since each may keep the model busy for a while. Requests for the same one wait for it."""
         if key not in self._prepared:
             while not self._preparing.acquire(timeout=_PATIENCE):

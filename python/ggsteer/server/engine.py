@@ -6,17 +6,15 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
 
 from ..runtime.generation import Generation
 from ..runtime.model import Model
 from .faults import Refusal
 
 Build = Callable[[], list[Generation]]
-T = TypeVar("T")
 
 
-async def in_own_thread(work: Callable[[], T]) -> T:
+async def in_own_thread[T](work: Callable[[], T]) -> T:
     """A thread that has run the model keeps a team of OpenMP threads, and a second team slows the engine's down."""
     passing = ThreadPoolExecutor(1)
     done = passing.submit(work)

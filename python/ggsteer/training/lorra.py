@@ -8,6 +8,8 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+lazy import peft
+lazy import torch
 
 from ggsteer_convert import Array
 from ggsteer_convert.lora import Adapter, check_architecture
@@ -21,6 +23,7 @@ from .recipes import Recipe
 from .sentence import in_pytorch
 from .teacher import GROUP, NEUTRAL, material
 from .trainer import check_settings
+lazy from ..pytorch.hooks import StopEarly, blocks_of, watching
 
 _QUESTIONS = 48
 _REPLY_TOKENS = 24
@@ -80,11 +83,6 @@ def _fit(
     rank: int,
     seed: int,
 ) -> dict[tuple[int, str], tuple[Array, Array]]:
-    import peft
-    import torch
-
-    from ..pytorch.hooks import StopEarly, blocks_of, watching
-
     adapted = list(range(targets[-1] + 1))
     config = peft.LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules=["q_proj", "v_proj"], layers_to_transform=adapted

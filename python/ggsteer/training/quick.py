@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+lazy from scipy.optimize import minimize
 
 from ggsteer_convert import Array
 
@@ -109,8 +110,6 @@ class _Probe:
 
 def _solve(plain: Array, slopes: Array, wanted: Array) -> Array:
     """The blend that minimises the cross-entropy of `plain + blend @ slopes`, which is convex."""
-    from scipy.optimize import minimize
-
     weights = wanted.sum(1, keepdims=True)
 
     def loss(blend: Array) -> tuple[float, Array]:

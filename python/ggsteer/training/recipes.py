@@ -46,7 +46,7 @@ class Recipe:
         return {sign: side for sign, side in [(1, self.answers), (-1, self.against_answers)] if side}
 
     @classmethod
-    def load(cls, name_or_path: str | Path) -> "Recipe":
+    def load(cls, name_or_path: str | Path) -> Recipe:
         path = library().get(str(name_or_path).casefold(), Path(name_or_path))
         if not path.suffix and not path.exists():
             raise Error(f"There is no recipe {name_or_path!r}. The library has {', '.join(library())}.")

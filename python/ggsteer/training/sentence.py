@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,9 +20,10 @@ from . import dictation, teacher
 from .recipes import Recipe
 from .teacher import GROUP, Exercise, Lesson
 from .text_checks import echoes
-
-if TYPE_CHECKING:
-    from ..pytorch.backend import TorchModel
+lazy from ..pytorch import loading
+lazy from ..pytorch.backend import TorchModel
+lazy from ..pytorch.loading import load_twin
+lazy from . import distill, quick
 
 _FIRST_QUESTIONS = {"distill": 32, "quick": 20}
 _CORRECTED_QUESTIONS = 20
@@ -58,16 +58,12 @@ def from_sentence(
 
     first = lessons(_FIRST_QUESTIONS[method], 0)
     if student:
-        from . import distill
-
         sizes = _typical_sizes(model, first, layers)
         draft = distill.fit(student, first, layers, sizes, seed)
         note("In a second, last round, the teacher corrects the steered model.")
         corrections = lessons(_CORRECTED_QUESTIONS, 1, Vector(dict(zip(layers, draft, strict=True))))
         directions = distill.fit(student, corrections + first[: len(corrections)], layers, sizes, seed, draft)
     else:
-        from . import quick
-
         assert isinstance(model, Model)
         directions = quick.fit(model, first, layers)
     facts = replace(model.shape.facts(), method=method, sentence=recipe.sentence, against=recipe.against, seed=seed)
@@ -112,8 +108,6 @@ def _obstacle(model: Model, device: str | None) -> str | None:
     """Why distill cannot run, if it cannot."""
     if not is_installed("train"):
         return f"distill, which is stronger, needs PyTorch ({install_command('train')})"
-    from ..pytorch import loading
-
     if model.weights.adapters.chosen:
         return "distill cannot use a LoRA adapter"
     if model.checkpoint is None and len(shard_names(str(model.weights.path))) > 1:
@@ -130,10 +124,7 @@ def _obstacle(model: Model, device: str | None) -> str | None:
     return None
 
 
-def in_pytorch(model: Backend, device: str | None) -> "TorchModel":
-    from ..pytorch.backend import TorchModel
-    from ..pytorch.loading import load_twin
-
+def in_pytorch(model: Backend, device: str | None) -> TorchModel:
     if isinstance(model, TorchModel):
         return model
     assert isinstance(model, Model)

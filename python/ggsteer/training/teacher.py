@@ -66,7 +66,7 @@ def _everyday_words() -> set[str]:
 @dataclass(frozen=True)
 class Lesson:
     prompt: Tokens  # as the student sees it, without the sentence
-    exercise: "Exercise"
+    exercise: Exercise
     reply: Tokens
     choices: Array  # [reply, choices]: the likeliest tokens at each step
     odds: Array  # their probabilities
@@ -144,7 +144,7 @@ def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None 
 
 
 def _write_part(
-    model: Backend, writers: list["_Writer"], student: Vector | None, opening: bool, advance: Callable[[int], object]
+    model: Backend, writers: list[_Writer], student: Vector | None, opening: bool, advance: Callable[[int], object]
 ) -> None:
     runs = 3 if student else 2
     steered = {sign: student * sign for sign in (1, -1)} if student else {}

@@ -55,7 +55,7 @@ class Trials:
         """KL from the unsteered model, in nats a token. Much cheaper than a trial."""
         self._plain_logits = self._plain_logits or list(self._model.logits(self._prompts, self._openings))
         steered = self._model.logits(self._prompts, self._openings, steer)
-        return float(np.concatenate(list(map(divergence, self._plain_logits, steered))).mean())
+        return float(np.concatenate(list(map(divergence, self._plain_logits, steered, strict=True))).mean())
 
     def evidence(self, trial: Trial) -> float:
         """The nats by which the sentence, as a prompt, makes the opening of a reply likelier."""
@@ -73,4 +73,4 @@ class Trials:
         return not text_checks.is_degenerate(text) and not text_checks.echoes(text, self._unquotable)
 
     def _log_probabilities(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> list[Array]:
-        return list(map(log_probabilities, self._model.logits(prompts, replies), replies))
+        return list(map(log_probabilities, self._model.logits(prompts, replies), replies, strict=True))
