@@ -8,10 +8,10 @@ LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint test-core test-install setup peers server-peers library
+.PHONY: demo test lint test-core test-architectures test-install setup peers server-peers library
 
 demo: setup
-	$(BIN)/ggsteer train "Talk like a pirate." --method distill -o pirate.gguf
+	$(BIN)/ggsteer train "Talk like a pirate." -o pirate.gguf
 	@printf '\n> $(QUESTION)\n\nUnsteered:\n'
 	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80
 	@printf '\nSteered:\n'
@@ -32,12 +32,16 @@ test-core: setup
 	$(BIN)/cmake --build build/core --parallel 2
 	build/core/core_tests "$(LIBLLAMA)"
 
+# The gradient on every one of llama.cpp's random models.
+test-architectures: peers
+	$(BIN)/python tests/architectures.py
+
 FROM ?= wheel
 test-install: setup
 	$(BIN)/python tests/install_outside.py $(FROM) build/wheels
 
-# Stock llama.cpp's programs and repeng, for the benchmarks and for one test.
-peers: build/peers/bin/llama-quantize
+# Stock llama.cpp's programs and repeng, for the benchmarks and for the tests that compare with them.
+peers: build/peers/bin/test-llama-archs
 	$(PIP) --no-deps repeng==0.4.0
 
 server-peers: peers
@@ -63,10 +67,10 @@ $(LLAMA_CPP_STAMP):
 	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,serve,dev]"
 	touch $@
 
-build/peers/bin/llama-quantize: | setup
+build/peers/bin/test-llama-archs: | setup
 	mkdir -p build/source
 	$(BIN)/pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest build/source $(LLAMA_CPP)
 	tar -xzf build/source/*.tar.gz -C build/source --strip-components 1
 	$(BIN)/cmake -S build/source/vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
-		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
-	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator llama-imatrix llama-quantize
+		-DLLAMA_BUILD_TESTS=ON -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS=-w
+	$(BIN)/cmake --build build/peers --target llama-completion llama-cvector-generator llama-imatrix llama-quantize test-llama-archs

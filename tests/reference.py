@@ -28,8 +28,10 @@ def adding(vector, strength=1.0):
     return lambda layer, hidden: hidden + strength * vector.directions.get(layer, 0)
 
 
-def stock_logits(path, tokens, vector=None):
-    llm = llama_cpp.Llama(str(path), n_ctx=1024, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1)
+def stock_logits(path, tokens, vector=None, **options):
+    llm = llama_cpp.Llama(
+        str(path), n_ctx=1024, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1, **options
+    )
     if vector:
         blocks = llama_cpp.llama_model_n_layer(llm.model)
         table = np.array(

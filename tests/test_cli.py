@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -172,6 +173,44 @@ def test_ctrl_c_leaves_quietly(gguf_of):
             except subprocess.TimeoutExpired:
                 continue
         assert process.returncode == 130 and b"Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("delay", [0.05, 1.5, 3])
+def test_ctrl_c_ends_a_training_and_spares_the_old_file(gguf_of, tmp_path, delay):
+    VECTOR.save(tmp_path / "v.gguf")
+    options = ["Be bold.", "--effort", "3", "-m", gguf_of("llama"), "-t", "1", "-o", tmp_path / "v.gguf"]
+    with subprocess.Popen([sys.executable, "-m", "ggsteer", "train", *options], stderr=subprocess.PIPE) as process:
+        assert b"will take" in process.stderr.readline()
+        time.sleep(delay)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130 and not process.stderr.read().strip()
+    assert [file.name for file in tmp_path.iterdir()] == ["v.gguf"]
+    assert ggsteer.Vector.load(tmp_path / "v.gguf").digest == VECTOR.digest
+
+
+def test_train_names_its_file_and_replaces_none(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        cli(
+            "train", "../Talk: like a PIRATE.", "--effort", "0.1", "--no-calibrate", "-m", model.weights.path, "-t", "1"
+        )
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["talk-like-a-pirate-2.gguf", "talk-like-a-pirate.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "failing"),
+    [
+        ("llama", []),
+        ("experts", ["bake"]),
+        ("gemma3n", ["read", "bake"]),
+        ("plamo2", ["steer", "steer in stock llama.cpp", "read", "bake", "train", "lorra"]),
+    ],
+)
+def test_check_says_what_works(cli, gguf_of, kind, failing):
+    features = json.loads(cli("check", "-m", gguf_of(kind), "-t", "1", "--json")[0])["features"]
+    assert [each["feature"] for each in features if not each["works"]] == failing
+    if kind == "llama":
+        assert re.search(r"train +yes +a sentence takes about .* GiB", cli("check", "-m", gguf_of(kind), "-t", "1")[0])
 
 
 def test_help_imports_nothing_heavy():

@@ -15,7 +15,7 @@ import ggsteer
 import tiny
 from conftest import free_port
 from ggsteer import Error, Gate, Reading, Rule, When
-from ggsteer.runtime.context import Rows
+from ggsteer.runtime.batch import Rows
 from ggsteer.runtime.sampler import Sampler
 from ggsteer.sampling import with_defaults
 from tiny import BLOCKS, distance, random_vector

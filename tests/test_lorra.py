@@ -1,4 +1,5 @@
 import json
+import re
 
 import llama_cpp
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 import transformers
 
 import ggsteer
-from ggsteer import Error
 from ggsteer.evaluation.measures import Condition
 from ggsteer.training import lorra
 from ggsteer_convert.lora import Adapter
@@ -22,11 +22,13 @@ TOKENS = random_tokens(0, 24)
 def adapter(tmp_path):
     random = np.random.default_rng(0)
     matrices = {
-        (block, name): tuple(0.1 * random.standard_normal(shape, np.float32) for shape in [(4, 64), (rows, 4)])
+        f"blk.{block}.attn_{name}.weight": tuple(
+            0.1 * random.standard_normal(shape, np.float32) for shape in [(4, 64), (rows, 4)]
+        )
         for block in range(4)
         for name, rows in [("q", 64), ("v", 32)]
     }
-    made = Adapter("llama", 8.0, 4, matrices, {})
+    made = Adapter("llama", 8.0, matrices, {})
     made.save(tmp_path / "a:1.gguf")
     return made, tmp_path / "a:1.gguf"
 
@@ -34,8 +36,10 @@ def adapter(tmp_path):
 def with_peft(checkpoint, adapter, scale):
     config = peft.LoraConfig(r=4, lora_alpha=adapter.alpha * scale, target_modules=["q_proj", "v_proj"])
     module = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(checkpoint), config)
-    for (block, name), (down, up) in adapter.matrices.items():
-        layer = getattr(module.base_model.model.model.layers[block].self_attn, f"{name}_proj")
+    for weight, (down, up) in adapter.matrices.items():
+        block, name = re.fullmatch(r"blk.(\d).attn_(.).weight", weight).groups()
+        up = up.reshape(4, 8, 2, 4).swapaxes(1, 2).reshape(64, 4) if name == "q" else up  # to transformers' rope
+        layer = getattr(module.base_model.model.model.layers[int(block)].self_attn, f"{name}_proj")
         layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data = map(torch.tensor, (down, up))
     return module.base_model.model
 
@@ -57,7 +61,9 @@ def test_logits_match_peft_and_stock_llama_cpp(checkpoint, placement, module, ad
     assert distance(llm.scores[: len(TOKENS)], logits) < 1e-2
 
 
-def test_the_adapter_moves_activations_to_the_target_on_an_unseen_question(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "gemma4", "lfm2"])
+def test_the_adapter_moves_activations_to_the_target_on_an_unseen_question(gguf_of, kind, tmp_path, monkeypatch):
+    model = ggsteer.load(gguf_of(kind), threads=1)
     monkeypatch.setattr(lorra, "_REPLY_TOKENS", 8)
     ggsteer.train_lorra(model, "YES! YES! YES!", "no, no, no, no", strength=2, layers=[3]).save(tmp_path / "a.gguf")
     question = "Why do we yawn?"
@@ -93,5 +99,17 @@ def test_commands(cli, model, gguf_of, adapter, tmp_path):
     assert "mismatch" in cli("run", "-p", "a", "--lora", adapter[1], "-m", gguf_of("qwen3"), fails=True)
     baking = ["bake", "--steer", tmp_path / "v.gguf", "--lora", adapter[1], "-o", tmp_path / "b.gguf"]
     assert "cannot be baked" in cli(*baking, *on, fails=True)
-    with ggsteer.load(gguf_of("mamba")) as recurrent, pytest.raises(Error, match="'mamba'"):
-        ggsteer.train_lorra(recurrent, "Be bold.")
+
+
+def test_a_second_adapter_is_trained_over_a_loaded_one(model, adapter, tmp_path):
+    model.adapt(adapter[1])
+    student = model.differentiable()
+    student.attach({"blk.1.attn_q.weight": (64, 64)}, 4, 8.0)
+    for values in student.parameters.values():
+        torch.nn.init.normal_(values, 0, 0.2, torch.Generator(values.device).manual_seed(len(values)))
+    pair = tuple(values.detach().cpu().numpy() for values in student.parameters.values())
+    Adapter("llama", 8.0, {"blk.1.attn_q.weight": pair}, {}).save(tmp_path / "second.gguf")
+    before = all_logits(model, TOKENS)
+    model.adapt([adapter[1], tmp_path / "second.gguf"])
+    after = all_logits(model, TOKENS)
+    assert distance(student(TOKENS).detach().cpu(), after) < 1e-2 < distance(before, after) / 5

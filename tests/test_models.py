@@ -1,9 +1,11 @@
 """Finding, converting and tokenizing."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -15,12 +17,12 @@ import ggsteer
 import tiny
 from conftest import SMALL
 from ggsteer import Error, hub
-from ggsteer.pytorch.loading import load_twin
 from ggsteer.runtime.sources import choose_gguf
 from ggsteer.runtime.tensors import Tensors
 from reference import hooked
 from tiny import all_logits, distance, random_tokens
 
+OFFICIAL = Path(__file__).parents[1] / "build" / "source" / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
 LLAMA_3 = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -33,6 +35,8 @@ CONFIGS = {
     "llama": tiny.llama_config,
     "tied, with biases": lambda: tiny.llama_config(tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "llama 3": lambda: tiny.llama_config(rope_parameters=LLAMA_3, head_dim=32),
+    "smollm3": lambda: tiny.llama_config("SmolLM3Config", pad_token_id=None),
+    "olmo2": lambda: tiny.llama_config("Olmo2Config"),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=260, n_embd=64, n_layer=3, n_head=4, bos_token_id=257, eos_token_id=259
     ),
@@ -40,15 +44,12 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_conversion_matches_transformers_and_back(tmp_path, kind):
+def test_conversion_matches_transformers(tmp_path, kind):
     folder = tiny.write_checkpoint(tmp_path, CONFIGS[kind]())
     module = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokens = random_tokens(0, 100)
     with ggsteer.load(f"{folder}:F16") as model:
         assert distance(all_logits(model, tokens), hooked(module, tokens)[0]) < 5e-3
-        twin = load_twin(model.weights.path, str(folder), "cpu", Tensors(model.weights.path).read)
-    for (name, ours), theirs in zip(twin.named_parameters(), module.parameters(), strict=True):
-        assert ours.equal(theirs.to(ours.dtype)), name
 
 
 @pytest.mark.parametrize("name", [SMALL, "openai-community/gpt2"])
@@ -65,6 +66,46 @@ def test_real_checkpoints_match_transformers(name):
             assert distance(ours, theirs) < 1e-2
         identity = ggsteer.load_checkpoint(name).shape.identity
         assert identity and model.shape.identity == quantized.shape.identity == identity
+
+
+@pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM3-3B", "allenai/OLMo-2-0425-1B-Instruct"])
+def test_conversion_equals_llama_cpps_own(tmp_path, repository):
+    """The model's own configuration and tokenizer, with small random weights."""
+    if not OFFICIAL.exists():
+        assert not os.environ.get("CI"), "CI must run `make peers`"
+        pytest.skip("`make peers` fetches llama.cpp's converter")
+    folder = tmp_path / "checkpoint"
+    config = transformers.AutoConfig.from_pretrained(hub.download(repository, "config.json").parent)
+    config.update({"hidden_size": 64, "intermediate_size": 96})
+    tiny.write_checkpoint(folder, config)
+    for stale in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
+        stale.unlink()
+    for name in hub.list_files(repository):
+        if name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+            shutil.copy(hub.download(repository, name), folder)
+    command = [sys.executable, OFFICIAL, folder, "--outtype", "f16", "--outfile", tmp_path / "official.gguf"]
+    subprocess.run(command, check=True, capture_output=True)
+
+    with ggsteer.load(f"{folder}:F16") as ours, ggsteer.load(tmp_path / "official.gguf") as theirs:
+        files = [Tensors(each.weights.path) for each in (ours, theirs)]
+        assert files[0]._places.keys() == files[1]._places.keys()
+        assert all(np.array_equal(files[0].read(name), files[1].read(name)) for name in files[0]._places)
+        everything = range(config.vocab_size)
+        for aspect in ("piece", "is_control", "ends_reply"):
+            assert [*map(getattr(ours.tokenizer, aspect), everything)] == [
+                *map(getattr(theirs.tokenizer, aspect), everything)
+            ]
+        text = (Path(__file__).parents[1] / "docs" / "steering.md").read_text("utf-8")
+        assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text)
+        tokens = ours.tokenizer.encode_chat("Why do we yawn?", "Be brief.")
+        assert tokens == theirs.tokenizer.encode_chat("Why do we yawn?", "Be brief.")
+        assert np.array_equal(all_logits(ours, tokens), all_logits(theirs, tokens))
+
+
+@pytest.mark.parametrize("change", [{"no_rope_layers": [1] * 6}, {"use_sliding_window": True, "sliding_window": 8}])
+def test_a_smollm3_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, change):
+    with pytest.raises(Error, match=next(iter(change))):
+        ggsteer.load(tiny.write_checkpoint(tmp_path, tiny.llama_config("SmolLM3Config", pad_token_id=None, **change)))
 
 
 def test_sentencepiece_vocabulary(tmp_path):

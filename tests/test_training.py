@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,9 @@ import torch
 import ggsteer
 import tiny
 from conftest import SMALL, free_port
-from ggsteer import Error, SteeringWarning, Vector, errors
+from ggsteer import Error, SteeringWarning, Vector, cache, errors, progress
 from ggsteer.odds import divergence, log_probabilities, log_softmax
-from ggsteer.pytorch import loading
-from ggsteer.training import distill, quick, recipes, sentence, teacher, text_checks, trainer
+from ggsteer.training import distill, estimate, quick, recipes, sentence, teacher, text_checks, trainer
 from ggsteer.training.teacher import Lesson
 from ggsteer.training.trials import Trials
 from reference import adding, hooked
@@ -32,8 +33,9 @@ def stacked(vector):
     return np.array(list(vector.directions.values()))
 
 
-@pytest.mark.parametrize("signs", [[1], [1, -1]])
-def test_distill_recovers_the_behaviour_of_a_known_vector(module, signs):
+@pytest.mark.parametrize(("signs", "in_gguf"), [([1], False), ([1, -1], True)])
+def test_distill_recovers_the_behaviour_of_a_known_vector(model, module, signs, in_gguf):
+    student = (model if in_gguf else ggsteer.load_checkpoint(module)).differentiable()
     known = random_vector(3, scale=0.15)
 
     def lesson(seed, sign):
@@ -44,9 +46,7 @@ def test_distill_recovers_the_behaviour_of_a_known_vector(module, signs):
         )
 
     lessons = [lesson(seed, sign) for sign in signs for seed in range(1, 97)]
-    fitted = Vector(
-        dict(zip(LAYERS, distill.fit(ggsteer.load_checkpoint(module), lessons, LAYERS, np.ones(5), 0), strict=True))
-    )
+    fitted = Vector(dict(zip(LAYERS, distill.fit(student, lessons, LAYERS, np.ones(5), 0), strict=True)))
     unseen = random_tokens(5000, 30)
     for sign in signs:
         goal, plain, ours = (
@@ -58,9 +58,9 @@ def test_distill_recovers_the_behaviour_of_a_known_vector(module, signs):
 def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
     backend = ggsteer.load_checkpoint(module)
     lessons = teacher.teach(backend, teacher.exercises(recipes.Recipe("Be bold."), QUESTIONS, 0))
-    whole = distill.fit(backend, lessons, LAYERS, np.ones(5), 0)
-    monkeypatch.setattr(distill, "_ACTIVATION_BYTES", 1)
-    assert distance(distill.fit(backend, lessons, LAYERS, np.ones(5), 0), whole) < 1e-2
+    whole = distill.fit(backend.differentiable(), lessons, LAYERS, np.ones(5), 0)
+    monkeypatch.setattr("ggsteer.pytorch.forward._ACTIVATION_BYTES", 1)
+    assert distance(distill.fit(backend.differentiable(), lessons, LAYERS, np.ones(5), 0), whole) < 1e-2
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="PyTorch finds no GPU")
@@ -70,7 +70,10 @@ def test_a_gpu_fits_what_the_cpu_fits(checkpoint, dtype, tolerance):
     gpu = ggsteer.load_checkpoint(checkpoint, dtype=dtype)
     assert gpu.module.device.type != "cpu"
     lessons = teacher.teach(cpu, teacher.exercises(recipes.Recipe("Be bold.", "Be shy."), QUESTIONS * 2, 0))
-    assert distance(*(distill.fit(backend, lessons, LAYERS, np.ones(5), 0) for backend in (gpu, cpu))) < tolerance
+    assert (
+        distance(*(distill.fit(backend.differentiable(), lessons, LAYERS, np.ones(5), 0) for backend in (gpu, cpu)))
+        < tolerance
+    )
     assert distance(*(backend.hidden(QUESTIONS) for backend in (gpu, cpu))) < tolerance / 5
 
 
@@ -101,7 +104,7 @@ def fitted_lessons(model, monkeypatch, recipe):
 
 
 def test_an_opposite_takes_no_examples_from_its_sentence(model, monkeypatch):
-    monkeypatch.setitem(sentence._FIRST_QUESTIONS, "quick", 80)
+    monkeypatch.setitem(sentence._QUESTIONS, "quick", [80])
     alone, both = (fitted_lessons(model, monkeypatch, recipes.Recipe("Be bold.", other)) for other in (None, "Be shy."))
     assert [sum(lesson.sign == sign for lesson in both) for sign in (1, -1)] == [len(alone)] * 2
 
@@ -132,7 +135,7 @@ def test_a_written_answer_becomes_likelier(model):
 def test_a_vector_that_recites_its_sentence_is_trained_again(model, monkeypatch, reply, answers, strict):
     recipe = recipes.Recipe("You love outer space.", answers=answers)
     vectors = {False: random_vector(0), True: random_vector(1)}
-    monkeypatch.setattr(trainer, "from_sentence", lambda *arguments, strict=False: vectors[strict])
+    monkeypatch.setattr(sentence.SentenceTrainer, "fit", lambda self, strict=False: vectors[strict])
     monkeypatch.setattr(trainer.calibration, "calibrate", lambda model, vector, recipe: vector)
     monkeypatch.setattr(model, "greedy", lambda *_: [model.tokenizer.encode(reply or recipe.sentence)] * 8)
     assert ggsteer.train(model, recipe) is vectors[strict]
@@ -167,30 +170,77 @@ def test_quick_on_other_kinds_of_memory(gguf_of, kind):
         assert stacked(ggsteer.train(model, "Be bold.", method="quick", **BRIEFLY)).any()
 
 
-def test_transformers_reads_a_gguf_with_no_checkpoint(model, module, monkeypatch):
-    monkeypatch.setattr(loading, "fastest_dtype", lambda device: torch.float32)
-    with ggsteer.load(model.weights.path, threads=1) as alone:
-        twin = loading.load_twin(alone.weights.path, None, "cpu", lambda name: None)
-        assert distance(hooked(twin, [1, 2, 3])[0], hooked(module, [1, 2, 3])[0]) < 3e-2
-        assert ggsteer.train(alone, "Be bold.", **BRIEFLY).facts.method == "distill"
+@pytest.mark.parametrize("kind", ["gemma3n", "gemma4", "lfm2", "experts"])
+def test_distill_is_the_default_on_any_architecture(gguf_of, kind):
+    with ggsteer.load(gguf_of(kind), threads=1) as model:
+        vector = ggsteer.train(model, "Be bold.", **BRIEFLY)
+        lessons = teacher.teach(
+            model, teacher.exercises(recipes.Recipe("Be bold."), teacher.material()["questions"][:4], 0)
+        )
+
+        def loss(steer):
+            logits = model.logits([each.prompt for each in lessons], [each.reply for each in lessons], steer)
+            return -sum(
+                (each.odds * np.take_along_axis(log_softmax(rows), each.choices, 1)).sum()
+                for each, rows in zip(lessons, logits, strict=True)
+            )
+
+        assert vector.facts.method == "distill" and loss(vector) < loss(None) < loss(-vector)
 
 
-def test_the_choice_of_method_is_explained(model, gguf_of, monkeypatch, caplog):
-    def reason(chosen_for):
-        caplog.clear()
-        assert ggsteer.train(chosen_for, "Be bold.", **BRIEFLY).facts.method == "quick"
-        return caplog.text
+def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
+    monkeypatch.setattr(teacher, "teach", None)  # so it must fail before any long work
+    monkeypatch.setattr(estimate, "free_memory", lambda device: 2**20)
+    with pytest.raises(Error, match=r"at least 0.5 GiB .* 0.0 GiB are free on the cpu. Close other"):
+        ggsteer.train(model, "Be bold.", device="cpu")
+    monkeypatch.setitem(errors._EXTRAS, "train", ["a_module_that_is_not_installed"])
+    for start in (lambda: ggsteer.train(model, "Be bold."), lambda: ggsteer.rule("angry", model)):
+        with pytest.raises(Error, match=r'pip install "ggsteer\[train\] @ file:'):
+            start()
 
+
+@pytest.mark.parametrize("had_pytorch", [False, True])
+def test_what_quick_left_in_the_cache_is_not_served(model, monkeypatch, tmp_path, had_pytorch):
+    monkeypatch.setenv("GGSTEER_CACHE", str(tmp_path))
+    key = cache.digest((recipes.Recipe.load("pirate"), model.shape.identity, model.shape, (), had_pytorch))  # of 0.1.0
+    (tmp_path / "trained").mkdir()
+    random_vector(0).described(method="quick").save(tmp_path / "trained" / f"pirate-{key}.gguf")
+    monkeypatch.setattr("ggsteer.lookup.train", lambda model, recipe: random_vector(1).described(method="distill"))
+    assert ggsteer.rule("pirate", model).vector.facts.method == "distill"
+
+
+@pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")
+@pytest.mark.parametrize(
+    ("start", "stages"),
+    [
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), "Writing Fitting Writing Fitting Calibrating Checking"),
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1, method="quick"), "Writing Fitting Calibrating Checking"),
+        (lambda m: ggsteer.train(m, [("yes", "no"), ("Yes!", "No!")]), "Reading Calibrating"),
+        (lambda m: ggsteer.train_lorra(m, "Be bold.", effort=0.1), "Writing Reading Fitting"),
+    ],
+    ids=["distill", "quick", "mean", "lorra"],
+)
+def test_an_estimate_comes_first_and_then_one_rising_progress(model, monkeypatch, caplog, start, stages):
+    def listen(stage, done):
+        assert re.search(r"will take about [\d.]+ \w+ and [\d.]+ GiB of memory", caplog.text)
+        heard.append((stage.split()[0], done))
+
+    heard = []
     monkeypatch.setattr(logging.getLogger("ggsteer"), "propagate", True)
     caplog.set_level(logging.INFO, "ggsteer")
-    with ggsteer.load(gguf_of("mistral3"), threads=1) as unknown:
-        assert "cannot load a 'mistral3'" in reason(unknown)
-    monkeypatch.setattr(loading, "free_memory", lambda device: 2**20)
-    assert "GiB" in reason(model)
-    monkeypatch.setitem(errors._EXTRAS, "train", ["a_module_that_is_not_installed"])
-    assert "needs PyTorch" in reason(model)
-    with pytest.raises(Error, match=r'pip install "ggsteer\[train\] @ file:'):
-        ggsteer.train(model, "Be bold.", method="distill")
+    with progress.listener.set(listen):
+        start(model)
+    names, shares = zip(*heard, strict=True)
+    assert [name for name, _ in groupby(names)] == stages.split()
+    assert list(shares) == sorted(shares) and (shares[0], shares[-1]) == pytest.approx((0, 1))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "said"), [(0.2, "2 seconds"), (47.4, "47 seconds"), (200, "3.3 minutes"), (9000, "2.5 hours")]
+)
+def test_an_estimate_in_words(seconds, said):
+    spoken = str(estimate.Estimate([("Fitting", seconds)], 3 * 2**29, 2**30))
+    assert spoken == f"about {said} and 1.5 GiB of memory, and 1.0 GiB on the GPU"
 
 
 @pytest.mark.parametrize("source", [["Be bold.", "--effort", "0.2"], ["--data", "pairs.json"]], ids=["distill", "mean"])

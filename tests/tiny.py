@@ -8,6 +8,7 @@ import numpy as np
 from ggsteer import Vector
 
 BLOCKS, WIDTH, HEAD, INNER = 6, 64, 16, 96
+_PER_LAYER = 256  # the width of Gemma's embeddings for each layer
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 260
 TEMPLATE = (
@@ -43,7 +44,7 @@ def _tokens():
     return [*sorted(ByteLevel.alphabet()), "th", *SPECIAL]
 
 
-def write_checkpoint(folder, config=None, seed=0):
+def write_checkpoint(folder, config=None, seed=0, scale=0.1):
     """A transformers checkpoint whose weights F16 holds exactly."""
     import tokenizers
     import torch
@@ -60,7 +61,7 @@ def write_checkpoint(folder, config=None, seed=0):
     torch.manual_seed(seed)
     module = transformers.AutoModelForCausalLM.from_config(config or llama_config())
     for name, parameter in module.named_parameters():
-        values = torch.randn_like(parameter) * (0.5 if "embed" in name else 0.1) + ("norm" in name or "ln_" in name)
+        values = torch.randn_like(parameter) * (0.5 if "embed" in name else scale) + ("norm" in name or "ln_" in name)
         parameter.data = values.half().float()
     module.save_pretrained(folder)
     return folder
@@ -84,11 +85,12 @@ def llama_config(kind="LlamaConfig", **changes):
 
 
 def write_gguf(path, kind, **writer_options):
-    architecture = "llama" if kind == "experts" else kind
+    architecture = "llama" if kind in ("experts", "yarn") else kind
+    blocks = 22 if kind == "gemma3n" else BLOCKS  # it shares keys and values from block 20 on
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     writer.add_context_length(2048)
     writer.add_embedding_length(WIDTH)
-    writer.add_block_count(BLOCKS)
+    writer.add_block_count(blocks)
     writer.add_feed_forward_length(INNER)
     writer.add_head_count(4)
     writer.add_head_count_kv([0, 2] * (BLOCKS // 2) if kind in ("lfm2", "plamo2") else 2)
@@ -107,16 +109,33 @@ def write_gguf(path, kind, **writer_options):
         "gemma3": {"attention.sliding_window": 8, "final_logit_softcapping": 3.0},
         "experts": {"expert_count": 4, "expert_used_count": 4},  # all of them, so rounding cannot change the routing
         "lfm2": {"shortconv.l_cache": 3},
+        "gemma3n": {"attention.sliding_window": 8},
+        "gemma4": {  # laid out as E2B and E4B are
+            "attention.sliding_window": 8,
+            "attention.sliding_window_pattern": [True, False] * (BLOCKS // 2),
+            "attention.shared_kv_layers": 2,
+            "attention.key_length_swa": HEAD,
+            "attention.value_length_swa": HEAD,
+            "embedding_length_per_layer_input": _PER_LAYER,
+        },
+        "yarn": {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 256},
         "granite": {"residual_scale": 0.25, "logit_scale": 2.0},
     }
     state_space = {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 4}
     settings |= {"mamba": state_space, "plamo2": {**state_space, "ssm.group_count": 0}}
     for key, value in settings.get(kind, {}).items():
-        (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(f"{architecture}.{key}", value)
+        add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
+        add[type(value)](f"{architecture}.{key}", value)
 
     shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output.weight": (VOCABULARY, WIDTH)}
     shapes["token_embd_norm.weight" if kind == "lfm2" else "output_norm.weight"] = (WIDTH,)
-    for block in range(BLOCKS):
+    if kind in ("gemma3n", "gemma4"):
+        shapes["per_layer_token_embd.weight"] = (VOCABULARY, _PER_LAYER * blocks)
+        shapes["per_layer_model_proj.weight"] = (_PER_LAYER * blocks, WIDTH)
+        shapes["per_layer_proj_norm.weight"] = (_PER_LAYER,)
+        streams = dict.fromkeys(["altup_proj.weight", "altup_unembd_proj.weight"], (3, WIDTH, WIDTH))
+        shapes |= streams if kind == "gemma3n" else {"rope_freqs.weight": (HEAD // 2,)}
+    for block in range(blocks):
         for name, shape in _block_shapes(kind, block).items():
             bare = name.endswith((".bias", "ssm_a", "ssm_d")) or (
                 kind == "plamo2" and re.match("post_|ssm_.*_norm", name)
@@ -124,8 +143,30 @@ def write_gguf(path, kind, **writer_options):
             shapes[f"blk.{block}.{name}" + ("" if bare else ".weight")] = shape
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
-        values = random.standard_normal(shape) * (0.5 if name == "token_embd.weight" else 0.1) + ("norm" in name)
+        values = random.standard_normal(shape) * (0.5 if name == "token_embd.weight" else 0.1)
+        if kind == "gemma3n" and name.startswith("blk.") and "post_" in name:
+            values += 0.2  # or so many blocks would make it chaotic
+        elif name.endswith(("q_norm.weight", "k_norm.weight")) and kind in ("gemma3n", "gemma4"):
+            values += HEAD**-0.25  # their attention has no scale of its own
+        elif "norm" in name or name.startswith("rope_freqs"):
+            values += 1
         writer.add_tensor(name, (-np.exp(values) if name.endswith("ssm_a") else values).astype(np.float32))
+    return _written(writer, path)
+
+
+def unpacked(quantized, path):
+    """The same model in F32."""
+    reader = gguf.GGUFReader(quantized)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    return _written(writer, path)
+
+
+def _written(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -162,7 +203,13 @@ def _block_shapes(kind, block):
         convolution = {"conv": (WIDTH, 3), "in_proj": (3 * WIDTH, WIDTH), "out_proj": (WIDTH, WIDTH)}
         return shapes | {f"shortconv.{name}": shape for name, shape in convolution.items()}
     shapes["attn_output"] = (WIDTH, WIDTH)
-    if kind in ("gemma3", "plamo2"):
+    if kind in ("gemma3n", "gemma4"):
+        shapes |= {"inp_gate": (_PER_LAYER, WIDTH), "proj": (WIDTH, _PER_LAYER), "post_norm": norm}
+    if kind == "gemma3n":
+        shapes |= {"altup_correct_coef": (4, 4), "altup_correct_scale": norm, "altup_predict_coef": (16, 4)}
+        shapes |= {"altup_router": (4, WIDTH), "altup_router_norm": norm}
+        shapes |= {"laurel_l": (64, WIDTH), "laurel_r": (WIDTH, 64), "laurel_post_norm": norm}
+    if kind.startswith("gemma") or kind == "plamo2":
         shapes |= {"post_attention_norm": norm, "post_ffw_norm": norm}
     if kind == "plamo2":
         del shapes["ffn_gate"]
@@ -173,6 +220,6 @@ def _block_shapes(kind, block):
         state = {"in": (2 * inner, WIDTH), "conv1d": (inner, 4), "x": (96, inner), "dt": (4, 64), "out": (WIDTH, inner)}
         state |= {"dt.bias": (4,), "a": (4,), "d": (4,), "dt_norm": (64,), "b_norm": (16,), "c_norm": (16,)}
         return shapes | {f"ssm_{name}": shape for name, shape in state.items()}
-    if kind in ("qwen3", "gemma3", "lfm2"):
+    if kind.startswith("gemma") or kind in ("qwen3", "lfm2"):
         shapes |= {"attn_q_norm": (HEAD,), "attn_k_norm": (HEAD,)}
     return shapes | {"attn_q": (WIDTH, WIDTH), "attn_k": (2 * HEAD, WIDTH), "attn_v": (2 * HEAD, WIDTH)}

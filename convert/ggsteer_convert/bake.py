@@ -14,6 +14,16 @@ from .gguf_file import reading, write_streaming
 _FOLDABLE = ("llama", "mistral3", "granite", "gpt2", "gptneox", "phi2", "starcoder2")
 
 
+def check_foldable(architecture: str, has_experts: bool) -> None:
+    if architecture not in _FOLDABLE:
+        raise Error(
+            f"A vector cannot be baked into the {architecture!r} architecture: it has no bias known to sit where the "
+            f"vector is added. It works for {', '.join(_FOLDABLE)}. Use llama.cpp's --control-vector instead."
+        )
+    if has_experts:
+        raise Error("A vector cannot be baked into a mixture of experts, whose blocks do not read the bias.")
+
+
 def bake(shards: Sequence[Path], output: Path, directions: Mapping[int, Array]) -> None:
     """Every other tensor is copied byte for byte, one at a time. A split model becomes one file."""
     if output.exists() and any(output.samefile(shard) for shard in shards):
@@ -26,13 +36,7 @@ def bake(shards: Sequence[Path], output: Path, directions: Mapping[int, Array]) 
     fields = readers[0].fields
     architecture = fields["general.architecture"].contents()
     tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-    if architecture not in _FOLDABLE:
-        raise Error(
-            f"A vector cannot be baked into the {architecture!r} architecture: it has no bias known to sit where the "
-            f"vector is added. It works for {', '.join(_FOLDABLE)}. Use llama.cpp's --control-vector instead."
-        )
-    if any("ffn_gate_inp" in name for name in tensors):
-        raise Error("A vector cannot be baked into a mixture of experts, whose blocks do not read the bias.")
+    check_foldable(architecture, any("ffn_gate_inp" in name for name in tensors))
 
     scale_field = fields.get("granite.residual_scale")
     scale = (scale_field.contents() if scale_field else 0) or 1

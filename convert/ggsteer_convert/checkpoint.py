@@ -1,8 +1,8 @@
-"""Llama and GPT-2 checkpoints in safetensors, as F16 GGUF models. No PyTorch, and one tensor in memory at a time."""
+"""Checkpoints in safetensors, as F16 GGUF models. No PyTorch, and one tensor in memory at a time."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,13 @@ from .gguf_file import write_streaming
 from .vocabulary import ELSEWHERE, add_vocabulary
 
 Config = dict[str, Any]
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "olmo2": gguf.MODEL_ARCH.OLMO2,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
+_ROTATES_NEIGHBOURS = ("llama", "smollm3")
 _LARGEST_F16 = 65504
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")
 _STORED_TRANSPOSED = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
@@ -31,7 +37,7 @@ def read_config(path: Path) -> Config:
         raise Error(f"{path} is not valid JSON: {fault}.") from fault
     kind = config.get("model_type")
     if kind not in _ARCHITECTURES:
-        raise Error(f"This checkpoint is a {kind!r}, and ggsteer converts only Llama and GPT-2. {ELSEWHERE}")
+        raise Error(f"ggsteer converts Llama, SmolLM3, OLMo-2 and GPT-2, but not a {kind!r}. {ELSEWHERE}")
     if "quantization_config" in config:
         raise Error(f"This checkpoint is already quantized in another format. {ELSEWHERE}")
     supported: Config = {
@@ -39,7 +45,13 @@ def read_config(path: Path) -> Config:
         "activation_function": "gelu_new",
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
+        "use_sliding_window": False,
     }
+    if kind == "smollm3":  # llama.cpp leaves rope out of every fourth block, whatever the file says
+        supported["no_rope_layer_interval"] = 4
+        supported["no_rope_layers"] = [int(block % 4 != 3) for block in range(config.get("num_hidden_layers", 0))]
+    if kind == "olmo2":  # its graph there has no biases
+        supported["attention_bias"] = False
     for key, value in supported.items():
         if config.get(key, value) != value:
             raise Error(f"This checkpoint sets {key} to {config[key]!r}, which is not converted. {ELSEWHERE}")
@@ -63,29 +75,13 @@ def convert(folder: Path, output: Path, name: str, check: Callable[[Path], None]
         raise Error(f"The checkpoint in {folder} is incomplete or damaged: {fault!r}.") from fault
 
 
-def restored_tensors(
-    folder: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], Array | None]
-) -> Iterator[tuple[str, Array]]:
-    """The reverse of `convert`: the checkpoint's tensors, from the flat ones that `read` finds in a GGUF model."""
-    config = read_config(folder / "config.json")
-    names = _tensor_names(config)
-    for key, shape in shapes.items():
-        values = read(names.get_name(key, try_suffixes=(".weight", ".bias")) or "")
-        if values is None:
-            raise Error(f"The GGUF model lacks the tensor {key!r} of the checkpoint in {folder}.")
-        if _is_rotary(key):
-            values = values.reshape(shape[0] // _head_width(config), -1, 2, *shape[1:]).swapaxes(1, 2)
-        yield key, values.reshape(shape[::-1]).T if key.endswith(_STORED_TRANSPOSED) else values.reshape(shape)
-
-
-def interleave_rotary_rows(weight: Array, heads: int) -> Array:
-    """llama.cpp rotates neighbouring rows of a head's queries and keys; transformers rotates its two halves."""
+def _interleave_rotary_rows(weight: Array, heads: int) -> Array:
+    """For a model in which llama.cpp rotates neighbouring rows of a head, as transformers does its two halves."""
     return weight.reshape(heads, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
 
 def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) -> Iterator[Array]:
-    is_llama = config["model_type"] == "llama"
-    extra = _describe_llama(writer, config) if is_llama else _describe_gpt2(writer, config)
+    extra = (_describe_gpt2 if config["model_type"] == "gpt2" else _describe_llama)(writer, config)
     writer.add_block_count(_block_count(config))
     names = _tensor_names(config)
     sources = []
@@ -108,8 +104,8 @@ def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) 
             values = file.get_tensor(key).astype(np.float32)
             if key.endswith(_STORED_TRANSPOSED):
                 values = values.T
-            elif _is_rotary(key):
-                values = interleave_rotary_rows(values, len(values) // _head_width(config))
+            elif config["model_type"] in _ROTATES_NEIGHBOURS and (".q_proj." in key or ".k_proj." in key):
+                values = _interleave_rotary_rows(values, len(values) // _head_width(config))
             if not np.abs(values).max() <= (_LARGEST_F16 if dtype == np.float16 else np.inf):
                 raise Error(f"The tensor {key!r} holds a NaN or a value too large for F16. {ELSEWHERE}")
             yield np.ascontiguousarray(values, dtype)
@@ -124,10 +120,6 @@ def _block_count(config: Config) -> int:
 
 def _tensor_names(config: Config) -> gguf.TensorNameMap:
     return gguf.get_tensor_name_map(_ARCHITECTURES[config["model_type"]], _block_count(config))
-
-
-def _is_rotary(key: str) -> bool:
-    return ".q_proj." in key or ".k_proj." in key
 
 
 def _head_width(config: Config) -> int:
@@ -153,7 +145,7 @@ def _describe_llama(writer: gguf.GGUFWriter, config: Config) -> dict[str, Array]
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     if scaling == "default":
         return {}
-    if scaling != "llama3":
+    if scaling != "llama3" or config["model_type"] != "llama":
         raise Error(f"This checkpoint scales its positions by {scaling!r}, which is not converted. {ELSEWHERE}")
     # Llama 3 slows its low frequencies by `factor`, keeps the high ones, and blends those between.
     turns = rope["original_max_position_embeddings"] * base ** -(np.arange(0, head, 2) / head) / (2 * np.pi)

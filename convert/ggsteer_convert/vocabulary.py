@@ -30,7 +30,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     for added in tokenizer.get("added_tokens", []):
         if added["id"] < size:
             tokens[added["id"]] = added["content"]
-            kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+            is_marker = added["special"] or re.fullmatch(r"<\|.*\|>", added["content"])  # some forget to say so
+            kinds[added["id"]] = gguf.TokenType.CONTROL if is_marker else gguf.TokenType.USER_DEFINED
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
 
@@ -39,7 +40,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         writer.add_token_scores(_scores_from_merges(tokens, model["merges"]))
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter_name(tokenizer.get("pre_tokenizer") or {}))
+        writer.add_tokenizer_pre(
+            _splitter_name(tokenizer.get("pre_tokenizer") or {}, model.get("ignore_merges", False))
+        )
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=size)
     special.add_special_token["bos"] = _starts_with_bos(tokenizer.get("post_processor") or {})
     special.add_special_token["eos"] = False
@@ -54,10 +57,14 @@ def _scores_from_merges(tokens: list[str], merges: list[Any]) -> list[float]:
     return [-float(rank.get(token, len(merges))) for token in tokens]
 
 
-def _splitter_name(pre_tokenizer: dict[str, Any]) -> str:
+def _splitter_name(pre_tokenizer: dict[str, Any], prefers_whole_words: bool) -> str:
     """llama.cpp's name for the way the text is split. The ids are checked against the source afterwards."""
     steps = [step.get("type") for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer])]
-    names = {"ByteLevel": "gpt-2", "Digits ByteLevel": "smollm", "Split ByteLevel": "llama-bpe"}
+    names = {
+        "ByteLevel": "gpt-2",
+        "Digits ByteLevel": "smollm",
+        "Split ByteLevel": "llama-bpe" if prefers_whole_words else "dbrx",
+    }
     name = names.get(" ".join(map(str, steps)))
     if name is None:
         raise Error(f"Its tokenizer splits text by {steps}, which is not converted. {ELSEWHERE}")

@@ -17,6 +17,7 @@ from .prefix_tree import PrefixTree
 from .shape import Shape
 from .steering import Steer
 from .tokenizer import Tokenizer, Tokens
+lazy from .differentiable import Differentiable
 
 _MOST_BYTES = 2**31  # of activations at once
 
@@ -114,6 +115,11 @@ class Backend(ABC):
         """For each reply, the logits that predict its tokens: [tokens, vocabulary]."""
 
     @abstractmethod
+    def differentiable(self, device: str | None = None) -> Differentiable:
+        """The model as a PyTorch function: `forward(tokens, add={layer: direction})` gives logits, whose gradient
+        reaches each direction. Needs the `train` extra. `device` is PyTorch's, and by default its fastest."""
+
+    @abstractmethod
     def _collect(
         self, tree: PrefixTree, links: Links, layers: list[int], sums: Array, advance: Callable[[int], object]
     ) -> None:
@@ -123,6 +129,10 @@ class Backend(ABC):
     def adapter_stamps(self) -> tuple[object, ...]:
         """Tell apart the LoRA adapters, with their scales, that it runs with."""
         return ()
+
+    def steerable_layers(self) -> list[int]:
+        """Those that a trainer fits by default."""
+        return list(range(1, self.shape.blocks))
 
     def forget(self) -> None:  # noqa: B027  (a back end without a cache has nothing to do)
         """Drops cached tokens, so that not even rounding depends on earlier calls."""
@@ -177,9 +187,12 @@ class Backend(ABC):
         self, texts: Sequence[Tokens], reads: Reads, layers: Sequence[int], name: Callable[[int], str] = _numbered
     ) -> Iterator[Array]:
         """Each layer's [targets, width]. Where all of them would not fit in memory, the model runs several times."""
-        at_once = max(1, _MOST_BYTES // (4 * int(reads.target.max() + 1) * self.shape.width))
+        at_once = self.layers_at_once(int(reads.target.max() + 1))
         for start in range(0, len(layers), at_once):
             yield from self.capture(texts, reads, layers[start : start + at_once], name).swapaxes(0, 1)
+
+    def layers_at_once(self, targets: int) -> int:
+        return max(1, _MOST_BYTES // (4 * targets * self.shape.width))
 
     def _sums(self, texts: Sequence[Tokens], reads: Reads, layers: list[int], targets: int) -> Array:
         sums = np.zeros((targets, len(layers), self.shape.width), np.float32)

@@ -9,10 +9,10 @@ from numbers import Real
 from ggsteer_convert import Error
 from ggsteer_convert.extras import install_command
 
-__all__ = ["Error", "SteeringWarning", "collected_warnings", "finite", "is_installed", "require_extra", "warn"]
+__all__ = ["Error", "SteeringWarning", "collected_warnings", "finite", "require_extra", "warn"]
 
 _EXTRAS = {
-    "train": ["torch", "transformers", "accelerate", "peft"],
+    "train": ["torch", "transformers", "accelerate"],
     "plot": ["matplotlib"],
     "serve": ["fastapi", "uvicorn"],
     "bench": ["torch", "transformers", "matplotlib", "py3langid"],
@@ -40,10 +40,6 @@ def finite(value: object, what: str) -> float:
     return float(value)
 
 
-def is_installed(extra: str) -> bool:
-    return all(importlib.util.find_spec(module) for module in _EXTRAS[extra])
-
-
 def require_extra(extra: str, purpose: str) -> None:
-    if not is_installed(extra):
+    if not all(importlib.util.find_spec(module) for module in _EXTRAS[extra]):
         raise Error(f"{purpose} needs the {extra} extra. Run: {install_command(extra)}")

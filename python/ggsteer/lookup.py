@@ -12,7 +12,7 @@ from ggsteer_convert.files import gguf_kind, user_path
 
 from . import cache
 from .backend import Backend
-from .errors import Error, is_installed
+from .errors import Error
 from .progress import note
 from .reading import probe_library
 from .reading.probe import Probe
@@ -119,9 +119,9 @@ class Lookup:
 
     def _cached(self, name: str, subject: object) -> Path:
         shape, adapted = self.model.shape, self.model.adapter_stamps
-        return cache.path(
-            "trained", f"{name}-{cache.digest((subject, shape.identity, shape, adapted, is_installed('train')))}.gguf"
-        )
+        # Without the method, a vector that `quick` once made unasked would pass for the default's.
+        method = recipes.DEFAULT_METHOD if isinstance(subject, Recipe) else None
+        return cache.path("trained", f"{name}-{cache.digest((subject, shape.identity, shape, adapted, method))}.gguf")
 
     def _made_once[Stored: (Vector, Probe)](
         self, load: Callable[[Path], Stored], name: str, subject: object, train: Callable[[], Stored]

@@ -20,7 +20,7 @@ from ..errors import Error, SteeringWarning
 from .commands import add_command
 from .output import say
 
-_COMMANDS = "train run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker"
+_COMMANDS = "train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -164,8 +164,8 @@ def check_sentence(sentence: str | None) -> None:
         raise Error(f"{sentence} is a file, not a sentence. Give a data set with --data, or a recipe with --recipe.")
 
 
-def add_output(parser: ArgumentParser, what: str) -> None:
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=what)
+def add_output(parser: ArgumentParser, what: str, required: bool = True) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=required, metavar="FILE", help=what)
 
 
 def check_needs(arguments: Namespace, **needs: str) -> None:

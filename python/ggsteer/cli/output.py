@@ -12,6 +12,8 @@ lazy from rich.console import Console
 lazy from rich.table import Table
 lazy from rich.text import Text
 
+from ..progress import bar_cleared
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,7 +22,8 @@ def harmless(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    with bar_cleared():
+        print(harmless(text), file=sys.stderr, flush=True)
 
 
 def show(text: str, end: str = "\n") -> None:

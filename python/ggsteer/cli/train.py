@@ -1,6 +1,6 @@
 """Train a vector from a sentence or a data set.
 
-ggsteer train "Talk like a pirate." -o pirate.gguf
+ggsteer train "Talk like a pirate."
 ggsteer train "Be formal." --against "Be casual." -o formal.gguf
 ggsteer train --data pairs.json --method logistic -o honest.gguf
 ggsteer train --personas happy sad --data stems.json -o happy.gguf
@@ -9,6 +9,7 @@ ggsteer train "Be brief." --checkpoint user/repo --device cuda -o brief.gguf
 
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from ..backend import Backend
 from ..contrast import stimuli
@@ -16,6 +17,7 @@ from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
 from ..errors import Error, require_extra
+from ..names import candidates
 from ..progress import note
 from ..training.recipes import Recipe
 from ..vector import parse_layers
@@ -26,10 +28,14 @@ lazy from ..training.trainer import train
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("sentence", nargs="?", help="the behaviour, as you would put it in a prompt")
-    options.add_output(parser, "where to write the vector")
+    options.add_output(
+        parser, "where to write the vector; by default a new file here, named after its subject", required=False
+    )
     parser.add_argument("--against", metavar="SENTENCE", help="the behaviour at strength -1")
     parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="instead of a sentence")
-    parser.add_argument("--method", choices=["distill", "quick", *METHODS], help="chosen for you by default")
+    parser.add_argument(
+        "--method", choices=["distill", "quick", *METHODS], help="distill for a sentence, mean for a data set"
+    )
     parser.add_argument(
         "--effort", type=float, default=1.0, metavar="X", help="for a sentence: 2 takes twice as long, 0.5 half"
     )
@@ -63,7 +69,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     _check_combination(arguments)
     options.check_sentence(arguments.sentence)
-    options.check_output(arguments.output, arguments.data, arguments.against_data, arguments.model, arguments.recipe)
+    options.check_output(_output(arguments), arguments.data, arguments.against_data, arguments.model, arguments.recipe)
     layers = parse_layers(arguments.layers) if arguments.layers else None
     subject = _subject(arguments)
     model = _backend(arguments)
@@ -82,7 +88,15 @@ def run(arguments: Namespace) -> None:
         raw=arguments.raw,
     )
     if os.environ.get("RANK", "0") == "0":  # under torchrun, all processes hold the same vector
-        options.save(vector, arguments.output)
+        options.save(vector, _output(arguments))
+
+
+def _output(arguments: Namespace) -> Path:
+    files = (
+        Path(f"{name}.gguf")
+        for name in candidates(arguments.sentence or Path(arguments.recipe or arguments.data or "").stem)
+    )
+    return arguments.output or next(file for file in files if not file.exists(follow_symlinks=False))
 
 
 def _check_combination(arguments: Namespace) -> None:

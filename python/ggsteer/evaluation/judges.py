@@ -16,8 +16,9 @@ from ggsteer_convert import Array
 
 from .. import hub
 from ..errors import Error
-from ..pytorch.loading import choose_device, fastest_dtype, from_pretrained
+from ..pytorch.loading import from_pretrained
 from ..steering import unit
+from ..torch_devices import choose_device, fastest_dtype
 from ..training.text_checks import is_degenerate
 
 CLASSIFIER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"

@@ -19,8 +19,9 @@ from ..prefix_tree import PrefixTree
 from ..steering import Steer
 from ..tokenizer import Tokenizer, Tokens
 from . import processes
+from .forward import ModuleForward
 from .hooks import StopEarly, adding, directions_of, shape_of, watching
-from .loading import from_pretrained, load_module, quiet_transformers
+from .loading import evaluating, from_pretrained, load_module
 from .packing import as_padded, as_tree
 
 
@@ -57,23 +58,15 @@ class TorchModel(Backend):
         own = processes.own_part(items)
         return processes.gathered(work(own) if own else [])
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """No dropout, whatever mode the caller keeps the model in."""
-        training = [part for part in self.module.modules() if part.training]
-        self.module.eval()
-        try:
-            with quiet_transformers():
-                yield
-        finally:
-            for part in training:
-                part.training = True
+    def differentiable(self, device: str | None = None) -> ModuleForward:
+        """On the device that the module is on."""
+        return ModuleForward(self, self.module)
 
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], steer: Steer = None) -> Iterator[Array]:
         directions = directions_of(steer, self.shape)
         for prompt, reply in zip(prompts, replies, strict=True):
             tokens = torch.tensor([[*prompt, *reply[:-1]]], device=self.module.device)
-            with self.evaluating(), torch.inference_mode(), adding(self.module, directions):
+            with evaluating(self.module), torch.inference_mode(), adding(self.module, directions):
                 logits = self.module(tokens, use_cache=False).logits[0, len(prompt) - 1 :]
             yield logits.float().cpu().numpy()
 
@@ -85,17 +78,8 @@ class TorchModel(Backend):
         stacked = {
             layer: torch.stack([d.get(layer, zero) for d in each])[:, None].to(self.module.device) for layer in layers
         }
-        with self.evaluating(), torch.inference_mode(), adding(self.module, stacked):
+        with evaluating(self.module), torch.inference_mode(), adding(self.module, stacked):
             yield _Branches(self.module, prompts)
-
-    def packed(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> tuple[dict[str, Any], torch.Tensor]:
-        """The inputs of one forward pass, and its flattened rows from each prompt's last token on."""
-        texts = [[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)]
-        tree = PrefixTree(texts, self.shares_prefixes(max(map(len, texts))))
-        (wave,) = tree.waves(tree.size, len(texts))
-        packed = (as_tree if tree.shares else as_padded)(wave, self.module)
-        reads = Reads.of_replies(prompts, replies)
-        return packed.inputs, packed.places[tree.rows(reads.text, reads.position)]
 
     def _sums(self, texts: Sequence[Tokens], reads: Reads, layers: list[int], targets: int) -> Array:
         # Neighbours in sorted order share the most, so they stay in one process.
@@ -122,7 +106,7 @@ class TorchModel(Backend):
                 return hidden
 
             _keep(cache, slice(wave.kept[0]))
-            with self.evaluating(), torch.no_grad(), watching(self.module, layers, gather), suppress(StopEarly):
+            with evaluating(self.module), torch.no_grad(), watching(self.module, layers, gather), suppress(StopEarly):
                 self.module(**packed.inputs, cache=cache if tree.shares else None, use_cache=tree.shares)
             _keep(cache, packed.last_path)
             advance(len(wave.tokens))

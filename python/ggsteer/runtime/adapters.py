@@ -29,7 +29,7 @@ class Adapters:
         """True if that is a change, which each context must then `apply`."""
         entries = [lora] if isinstance(lora, str | os.PathLike) else lora
         pairs = [entry if isinstance(entry, tuple) else (entry, 1.0) for entry in entries]
-        chosen = [(user_path(file), finite(scale, "An adapter's scale")) for file, scale in pairs]
+        chosen = [(user_path(file).absolute(), finite(scale, "An adapter's scale")) for file, scale in pairs]
         scales: dict[str, float] = {}
         for path, scale in chosen:
             key = self._load(path)

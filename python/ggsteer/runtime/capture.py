@@ -11,7 +11,8 @@ from ..backend import Links
 from ..errors import Error
 from ..prefix_tree import PrefixTree, Wave
 from ..tokenizer import Tokens
-from .context import MOST_SEQUENCES, PASS_ROWS, Collection, Context, Doses, Link, Rows
+from .batch import MOST_SEQUENCES, Doses, Rows
+from .context import PASS_ROWS, Collection, Context, Link
 from .weights import Weights
 
 
@@ -39,7 +40,7 @@ class Capturer:
             _carry_over(context, wave, last_path)
             last_path = len(wave.kept) - 1
             for start in range(0, len(wave.tokens), PASS_ROWS):
-                rows = _rows(wave, slice(start, start + PASS_ROWS))
+                rows = Rows.of(wave, slice(start, start + PASS_ROWS))
                 reads = _as_list(links.within(wave.first_row + start, len(rows.tokens)))
                 _evaluate(context, rows, Collection(layers, sums, reads))
                 advance(len(rows.tokens))
@@ -71,7 +72,7 @@ class Capturer:
         sums = np.array(goal[None], np.float32)
         reads = [(row, 0, -1 / len(read)) for row in read.tolist()]
         feedback = [(row, 0, 1.0) for row in range(tree.size)]
-        _evaluate(context, _rows(wave, slice(None)), Collection(layers, sums, reads, feedback))
+        _evaluate(context, Rows.of(wave), Collection(layers, sums, reads, feedback))
         return sums[0]
 
     def contrast(self, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]) -> Array:
@@ -121,13 +122,6 @@ def _carry_over(context: Context, wave: Wave, last_path: int) -> None:
     for path, kept in enumerate(wave.kept):
         if kept:
             context.share(spare, path, kept)
-
-
-def _rows(wave: Wave, part: slice) -> Rows:
-    tokens = wave.tokens[part]
-    count = len(tokens)
-    paths = wave.first_path[part], wave.path_count[part]
-    return Rows(tokens, wave.positions[part], *paths, [True] * count, [()] * count, [[]] * count)
 
 
 def _as_list(links: Links) -> list[Link]:

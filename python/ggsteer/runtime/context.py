@@ -2,8 +2,6 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterable
-from ctypes import c_int8, c_int32, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,40 +12,17 @@ from ggsteer_convert import Array
 
 from ..errors import Error
 from . import _tap
+from .batch import Batch, Rows
 from .native import Quiet, ggml
 from .weights import Weights
 
 PASS_ROWS = 512
-MOST_SEQUENCES = 256  # llama.cpp's limit
-_NO_ROOM = 1
 
-type Doses = tuple[tuple[_tap.Term, float], ...]
 type Link = tuple[int, int, float]  # row, target, weight
 
 
-@dataclass
-class Rows:
-    """One entry in each list for each row. A row belongs to `sequence_count` sequences, from `sequence` up."""
-
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    sequence: list[int] = field(default_factory=list)
-    sequence_count: list[int] = field(default_factory=list)
-    outputs: list[bool] = field(default_factory=list)
-    doses: list[Doses] = field(default_factory=list)
-    gauges: list[list[_tap.Gauge]] = field(default_factory=list)
-
-    def add(self, tokens: Iterable[int], start: int, sequence: int, doses: Doses = ()) -> Rows:
-        """Consecutive tokens of one sequence, all outputs."""
-        for position, token in enumerate(tokens, start):
-            self.tokens.append(token)
-            self.positions.append(position)
-            self.sequence.append(sequence)
-            self.sequence_count.append(1)
-            self.outputs.append(True)
-            self.doses.append(doses)
-            self.gauges.append([])
-        return self
+class Unsupported(Error):
+    """By this architecture's graph."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +67,7 @@ class Context:
             raise self.unsupported("it is not a decoder-only language model")
         # Skipped blocks leave garbage, which experts on another device would take for their numbers.
         self._may_stop_early = not (weights.on_device and weights.field("{}.expert_count"))
-        self._prepare_batch()
+        self._batch = Batch(PASS_ROWS)
         weights.adapters.apply(self.pointer)
         if not for_capture:
             set_native_vector(self.pointer, np.zeros((weights.shape.blocks, weights.shape.width), np.float32))
@@ -104,8 +79,10 @@ class Context:
         self._free()
         del self.tap  # its operands hold device memory
 
-    def unsupported(self, reason: object) -> Error:
-        return Error(f"The {self.weights.shape.architecture!r} architecture cannot be steered or read so: {reason}.")
+    def unsupported(self, reason: object) -> Unsupported:
+        return Unsupported(
+            f"The {self.weights.shape.architecture!r} architecture cannot be steered or read so: {reason}."
+        )
 
     def evaluate(self, rows: Rows, collection: Collection | None = None) -> bool:
         """False if the cache has no room. Where `regroups` is set, the rows must be equally many of each sequence,
@@ -115,7 +92,7 @@ class Context:
             self.tap.collect(
                 collection.layers, collection.sums, collection.reads, collection.feedback, self._may_stop_early
             )
-        if not self._decode(rows):
+        if not self._batch.decode(self.pointer, rows):
             return False
         try:
             self.tap.end()
@@ -150,40 +127,12 @@ class Context:
     def keep_only(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_keep(self._memory, sequence)
 
-    def _prepare_batch(self) -> None:
-        self._sequence_ids = np.arange(MOST_SEQUENCES, dtype=np.int32)
-        self._first_id = self._sequence_ids.ctypes.data
-        self._batch = llama_cpp.llama_batch()
-        types: dict[str, Any] = {
-            "token": c_int32,
-            "pos": c_int32,
-            "n_seq_id": c_int32,
-            "seq_id": c_void_p,
-            "logits": c_int8,
-        }
-        self._columns: dict[str, Any] = {name: (kind * PASS_ROWS)() for name, kind in types.items()}
-        for name, column in self._columns.items():
-            setattr(self._batch, name, ctypes.cast(column, type(getattr(self._batch, name))))
-
-    def _decode(self, rows: Rows) -> bool:
-        count = self._batch.n_tokens = len(rows.tokens)
-        self._columns["token"][:count] = rows.tokens
-        self._columns["pos"][:count] = rows.positions
-        self._columns["n_seq_id"][:count] = rows.sequence_count
-        self._columns["seq_id"][:count] = [self._first_id + 4 * sequence for sequence in rows.sequence]
-        self._columns["logits"][:count] = rows.outputs
-        with Quiet() as log:
-            status = llama_cpp.llama_decode(self.pointer, self._batch)
-        if status not in (0, _NO_ROOM):
-            raise Error(f"llama.cpp failed to evaluate a batch: {log.reason}.")
-        return bool(status == 0)
-
     def _survey(self) -> None:
         """Looks at where the graph shows each block, and at whether it keeps unequal sequences in one pass."""
         self.regroups = self.weights.is_recurrent
         for rows in ([] if self.regroups else [Rows().add([0, 0], 0, 0).add([0], 0, 1)]) + [Rows().add([0, 0], 0, 0)]:
             self.tap.begin_survey()
-            self._decode(rows)
+            self._batch.decode(self.pointer, rows)
             self.clear()
             if self.tap.blocks[0].rows == len(rows.tokens):
                 return

@@ -7,7 +7,8 @@ from ggsteer_convert import Array
 
 from ..steering import Reading
 from ..tokenizer import Tokens
-from .context import Context, Doses
+from .batch import Doses
+from .context import Context
 from .plan import Plan, Rules, gauge_of
 
 

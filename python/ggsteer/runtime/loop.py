@@ -3,10 +3,11 @@
 import math
 import threading
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from itertools import chain, groupby
 
 from ..errors import Error
-from .context import PASS_ROWS, Context, Rows
+from .batch import Doses, Rows
+from .context import PASS_ROWS, Context, Unsupported
 from .job import Job
 from .slots import Slots
 
@@ -22,6 +23,7 @@ class Loop:
         self._lock = lock
         self._jobs: list[Job] = []
         self._crowded = False  # the cache overflowed, so admit nothing until a job ends
+        self._mixes_steering = True  # in one pass, which needs each block to keep one row for each token
         self._closed = False
 
     def add(self, jobs: Iterable[Job]) -> None:
@@ -48,7 +50,7 @@ class Loop:
     def step(self) -> None:
         with self._lock:
             try:
-                for runs in self._passes(self._admit()):
+                for runs in chain.from_iterable(map(self._passes, self._compatible(self._admit()))):
                     if not self._evaluate(runs):
                         break
             except BaseException:
@@ -76,6 +78,14 @@ class Loop:
             if self.slots.admit(job):
                 running.append(job)
         return running
+
+    def _compatible(self, jobs: list[Job]) -> list[list[Job]]:
+        if self._mixes_steering:
+            return [jobs]
+        groups: dict[Doses, list[Job]] = {}
+        for job in jobs:
+            groups.setdefault(job.doses[-1], []).append(job)
+        return list(groups.values())
 
     def _passes(self, jobs: list[Job]) -> list[list[_Run]]:
         held = self.slots.held
@@ -113,8 +123,11 @@ class Loop:
                 self._make_room()
                 return False
         except Error as fault:
-            for job, _ in runs:
-                job.fail(fault)
+            if self._mixes_steering and isinstance(fault, Unsupported) and len({job.doses[-1] for job, _ in runs}) > 1:
+                self._mixes_steering = False  # as in Gemma 3n and Gemma 4; the jobs start again, apart
+            else:
+                for job, _ in runs:
+                    job.fail(fault)
             self.slots.clear()
             return False
 

@@ -13,7 +13,7 @@ from ggsteer_convert import Array
 
 from ..backend import Backend, Branches, Links
 from ..cache import stamp
-from ..errors import Error
+from ..errors import Error, require_extra
 from ..prefix_tree import PrefixTree
 from ..sampling import Sampling, with_defaults
 from ..steering import Contrast, Part, Reading, Rule, Shift, Steer, When, flatten
@@ -21,14 +21,16 @@ from ..tokenizer import Prompt, Tokens, conversation
 from ..vector import Vector
 from . import devices
 from .adapters import Lora
+from .batch import MOST_SEQUENCES
 from .capture import Capturer
-from .context import MOST_SEQUENCES, PASS_ROWS, Context
+from .context import PASS_ROWS, Context
 from .generation import Generation, Reply, Stream
 from .job import Job, Scoring
 from .loop import Loop
 from .plan import Plan, Rules
 from .sampler import Sampler
 from .weights import Vocabulary, Weights
+lazy from .graph.forward import GraphForward
 
 _BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
 
@@ -171,6 +173,18 @@ class Model(Backend):
         doses = Plan(rules).doses(range(1 - len(tokens), 1))
         with self._open():
             return np.concatenate(list(map(keep, self._capturer.trace(tokens, doses, layers))))
+
+    def differentiable(self, device: str | None = None) -> GraphForward:
+        require_extra("train", "A gradient")
+        with self._open():
+            return GraphForward(self, self.weights, device)
+
+    def native_layers(self) -> list[int]:
+        """Those where llama.cpp itself adds a vector, and so any program that is built on it."""
+        return [block for block, seen in enumerate(self.loop.context.tap.blocks) if seen.adds_vector]
+
+    def steerable_layers(self) -> list[int]:
+        return self.native_layers() or super().steerable_layers()
 
     def adapt(self, lora: Lora) -> None:
         """From now on, runs with these LoRA adapters and no others."""

@@ -7,7 +7,7 @@ from ggsteer_convert import Array
 
 from ..steering import ALWAYS, Gate, Reading, Rule, Shift, unit
 from . import _tap
-from .context import Doses
+from .batch import Doses
 
 type Rules = Sequence[Rule | Shift]
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ..prefix_tree import common_length
-from .context import Context, Doses
+from .batch import Doses
+from .context import Context
 from .job import Job
 
 _WORTH_WAITING = 12  # tokens of a prefix that another job is about to evaluate

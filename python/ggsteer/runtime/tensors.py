@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from ..errors import Error
 from .native import Quiet, function
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_F32 = 0
+F32, F16, BF16 = 0, 1, 30  # ggml's types
+INTEGERS = {24: np.int8, 25: np.int16, 26: np.int32, 27: np.int64}
 
 
 class _InitParams(ctypes.Structure):
@@ -69,13 +71,19 @@ class Tensors:
         if name not in self._places:
             return None
         shard, offset, size, kind = self._places[name]
-        return _floats(np.fromfile(shard, np.uint8, size, offset=offset), kind)
+        return as_numbers(np.fromfile(shard, np.uint8, size, offset=offset), kind)
 
 
-def _floats(raw: Array, kind: int) -> Array:
-    if kind == _F32:
-        return raw.view(np.float32)
-    traits = function("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(kind).contents
+@cache
+def type_traits(kind: int) -> _TypeTraits:
+    return function("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(kind).contents
+
+
+def as_numbers(raw: Array, kind: int) -> Array:
+    """A new flat array of float32 or of integers, from the bytes of one of ggml's types."""
+    if kind == F32 or kind in INTEGERS:
+        return raw.view(INTEGERS.get(kind, np.float32)).copy()
+    traits = type_traits(kind)
     values = np.empty(len(raw) // traits.block_bytes * traits.block_values, np.float32)
     traits.to_float(raw.ctypes.data, values.ctypes.data, len(values))
     return values

@@ -28,7 +28,7 @@ class Weights:
     def __init__(self, pointer: Any, path: Path, on_device: bool) -> None:
         """Borrows a model that someone else will free."""
         self.pointer = pointer
-        self.path = path
+        self.path = path.absolute()  # it is read again later, perhaps from another working folder
         self.on_device = on_device
         self.vocabulary = llama_cpp.llama_model_get_vocab(pointer)
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
@@ -42,23 +42,34 @@ class Weights:
             self.field("general.architecture") or "",
             llama_cpp.llama_model_n_layer(pointer),
             llama_cpp.llama_model_n_embd(pointer),
-            partial(_final_norm, path.absolute()),
+            partial(_final_norm, self.path),
         )
         self.adapters = Adapters(pointer)
         self.close: Any = lambda: None
 
     @classmethod
-    def load(cls, path: Path, gpu_layers: int = -1, rpc: Sequence[str] = (), vocabulary_only: bool = False) -> Weights:
+    def load(
+        cls,
+        path: Path,
+        gpu_layers: int = -1,
+        rpc: Sequence[str] = (),
+        vocabulary_only: bool = False,
+        as_stored: bool = False,
+    ) -> Weights:
+        """`as_stored` only maps the file, so that every weight is in host memory and in the file's own layout."""
         shards = [Path(name) for name in shard_names(str(path))]
         for shard in shards:
             check_gguf_magic(shard, "a model")
         ggml()
-        chosen = devices.remote(rpc) + devices.local_gpus()
+        chosen = [] if as_stored else devices.remote(rpc) + devices.local_gpus()
         device_list = (ctypes.c_void_p * (len(chosen) + 1))(*chosen)
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocabulary_only
-        if rpc:
+        if as_stored:
+            params.n_gpu_layers, params.use_extra_bufts = 0, False
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
+        if rpc or as_stored:
             params.devices = ctypes.cast(device_list, ctypes.c_void_p)
         with Quiet() as log:
             pointer = llama_cpp.llama_model_load_from_file(os.fsencode(shards[0]), params)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import Error
 from ..lookup import Lookup
+from ..names import slug
 from ..reading import probe_library
 from ..reading.monitoring import monitor
 from ..reading.probe import Probe
@@ -18,11 +19,6 @@ from ..vector import Vector
 from .faults import Refusal
 
 _PATIENCE = 2.0  # seconds for which a request waits while another prepares something
-
-
-def slug(text: str) -> str:
-    """Free of the characters that separate names, strengths and options."""
-    return "-".join("".join(each if each.isalnum() or each in "_." else " " for each in text.casefold()).split())
 
 
 class Catalogue(Lookup):

@@ -2,14 +2,14 @@
 
 import threading
 from dataclasses import dataclass, field
-from itertools import count
 
 from .. import cache, progress
 from ..errors import Error, collected_warnings
+from ..names import candidates, slug
 from ..training.recipes import Recipe, library
 from ..training.trainer import train
 from ..vector import Vector
-from .catalogue import Catalogue, slug
+from .catalogue import Catalogue
 from .faults import Refusal
 
 MOST_DIALS = 100
@@ -21,7 +21,7 @@ class Dial:
     sentence: str
     status: str = "training"  # then "ready" or "failed"
     stage: str = "Starting"
-    progress: float = 0.0  # of the stage
+    progress: float = 0.0  # of the whole training
     error: str | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -42,8 +42,7 @@ class Dials:
             raise Refusal(429, "Another dial is being trained. Try again when it is done.", code="training_busy")
         if max(len(self.started), len(list(self._folder.glob("*.gguf")))) >= MOST_DIALS:
             raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. Delete some from ggsteer's cache.")
-        stem = slug(name or " ".join(recipe.sentence.split()[:5]))[:40].strip("-.") or "dial"
-        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        names = candidates(slug(name) if name else recipe.sentence)
         taken = {*self._catalogue.vectors, *(each for each in library() if Recipe.load(each) != recipe)}
         dial = Dial(next(each for each in names if each not in taken), recipe.sentence)
         self.started[dial.name] = dial
@@ -60,8 +59,7 @@ class Dials:
         def report(stage: str, done: float) -> None:
             if self._closing:
                 raise Error("The server is stopping.")
-            if stage != "Reading":  # a moment's work inside the other stages
-                dial.stage, dial.progress = stage, done
+            dial.stage, dial.progress = stage, done
 
         progress.listener.set(report)
         collected_warnings.set(dial.notes)

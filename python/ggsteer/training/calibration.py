@@ -10,14 +10,16 @@ from .. import progress
 from ..backend import Backend
 from ..errors import Error, warn
 from ..vector import Vector, spell_layers
+from .estimate import Speed
 from .recipes import Recipe
 from .teacher import material
-from .trials import Trial, Trials
+from .trials import REPLY_TOKENS, Trial, Trials
 
 _BANDS = [(0.35, 0.75), (0.2, 0.55), (0.55, 0.9)]  # shares of the depth; the first is the default
 _STARTING_DAMAGE = 0.6  # nats a token, at which an unscaled vector's search begins
 _STEP = 1.2
 _MOST_STEPS = 12
+_USUAL_TRIALS = 6
 # Shares of the unsteered model's fluent, or fluent and on-topic, replies.
 _FLUENT = 0.6
 _ON_TOPIC = 0.4
@@ -53,7 +55,7 @@ def calibrate(
         model.shape.facts(), method=facts.method, sentence=facts.sentence, against=facts.against, seed=facts.seed
     )
     model.forget()
-    with progress.stage("Calibrating", 8) as advance:
+    with progress.stage("Calibrating", _USUAL_TRIALS) as advance:
         checks = material()["checks"]
         own = [*recipe.answers, *recipe.questions][:4] if recipe else []
         trials = Trials(model, [*own, *checks][: len(checks)], facts.sentence, bool(recipe and recipe.answers))
@@ -90,6 +92,12 @@ def calibrate(
         f"Layers {spell_layers(vector.layers)}; usable from strength {facts.lowest:.2g} to {facts.highest:.2g}."
     )
     return Vector((vector * dose).directions, facts)
+
+
+def seconds(speed: Speed) -> float:
+    """About how long `calibrate` takes. A trial reads its questions, answers, and scores each answer twice."""
+    replies = len(material()["checks"])
+    return _USUAL_TRIALS * (speed.writing(replies, REPLY_TOKENS) + speed.read * replies * 3 * REPLY_TOKENS)
 
 
 def _bands(vector: Vector, blocks: int) -> list[Vector]:

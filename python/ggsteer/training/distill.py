@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import batched
 
 import numpy as np
 import torch
@@ -9,20 +10,20 @@ import torch
 from ggsteer_convert import Array
 
 from .. import progress
+from ..differentiable import Differentiable
 from ..errors import Error
+from ..prefix_tree import PrefixTree
 from ..pytorch import processes
-from ..pytorch.backend import TorchModel
-from ..pytorch.hooks import adding
+from ..torch_devices import explaining_memory
+from .estimate import TimedStep
 from .teacher import GROUP, Lesson
 
 _LEARNING_RATE = 1.5e-2
 _EPOCHS = 2.5
-_ACTIVATION_BYTES = 2**31  # one forward pass keeps about this much for its backward pass, at most
-_BYTES_PER_UNIT = 100  # of that, for each token, block and unit of width
 
 
 def fit(
-    model: TorchModel,
+    student: Differentiable,
     lessons: Sequence[Lesson],
     layers: list[int],
     scales: Array,
@@ -30,26 +31,44 @@ def fit(
     start: Array | None = None,
 ) -> Array:
     """[layers, width]. `scales` is each layer's typical activation, the unit in which its direction is learned."""
-    device = model.module.device
+    device = student.device
     unit = torch.tensor(scales, dtype=torch.float32, device=device)[:, None]
-    first = torch.zeros(len(layers), model.shape.width) if start is None else torch.tensor(start)
+    first = torch.zeros(len(layers), student.shape.width) if start is None else torch.tensor(start)
     learned = (first.to(device) / unit).requires_grad_()
-    steps = math.ceil(_EPOCHS * len(lessons) / GROUP)
+    count = steps(len(lessons))
     optimizer = torch.optim.Adam([learned], betas=(0.8, 0.95))
-    with model.evaluating(), progress.stage("Fitting", steps) as advance:
-        for step, batch in zip(range(steps), _batches(lessons, seed), strict=False):
-            gradient = torch.zeros_like(learned)
-            for part in _within_memory(model, processes.own_part(batch)):
-                directions = dict(zip(layers, part[0].sign * unit * learned, strict=True))
-                gradient += torch.autograd.grad(_loss(model, part, directions), learned)[0]
-            learned.grad = processes.summed(gradient) / sum(len(lesson.reply) for lesson in batch)
+    with explaining_memory(), progress.stage("Fitting", count) as advance:
+        for step, batch in zip(range(count), _batches(lessons, seed), strict=False):
+            learned.grad = unit * _gradient(student, batch, layers, unit * learned)
             if not learned.grad.isfinite().all():
-                raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another device, or --method quick.")
+                raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another --device or --seed.")
             torch.nn.utils.clip_grad_norm_([learned], 1.0)
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1.0, 1.5 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1.0, 1.5 * (1 - step / count))
             optimizer.step()
             advance(1)
     return (unit * learned).detach().cpu().numpy()
+
+
+def steps(lessons: int) -> int:
+    return math.ceil(_EPOCHS * lessons / GROUP)
+
+
+def timed_step(student: Differentiable, lessons: Sequence[Lesson], layers: list[int]) -> TimedStep:
+    """On the group whose length is nearest to the mean."""
+    groups = [lessons[start : start + GROUP] for start in range(0, len(lessons), GROUP)]
+    sizes = np.array([PrefixTree([[*each.prompt, *each.reply] for each in group]).size for group in groups])
+    batch = groups[abs(sizes - sizes.mean()).argmin()]
+    zeros = torch.zeros(len(layers), student.shape.width, device=student.device)
+    logits = sum(len(lesson.reply) for lesson in batch)
+    return TimedStep.measure(student, logits, lambda: _gradient(student, batch, layers, zeros))
+
+
+def typical_sizes(student: Differentiable, lessons: Sequence[Lesson], layers: list[int]) -> Array:
+    """Of one unit of each layer's output, in a reply."""
+    few = lessons[:GROUP]
+    with torch.no_grad(), explaining_memory():
+        hidden = student.hidden([each.prompt for each in few], [each.reply[:16] for each in few], layers)
+    return np.median(hidden.square().mean(-1).sqrt().cpu().numpy(), axis=0)
 
 
 def _batches(lessons: Sequence[Lesson], seed: int) -> Iterator[list[Lesson]]:
@@ -61,24 +80,22 @@ def _batches(lessons: Sequence[Lesson], seed: int) -> Iterator[list[Lesson]]:
             yield from (side[start : start + GROUP] for side in sides if side)
 
 
-def _within_memory(model: TorchModel, lessons: Sequence[Lesson]) -> Iterator[Sequence[Lesson]]:
-    if not lessons:
-        return
-    vocabulary = model.module.get_output_embeddings().weight.shape[0]
-    row_bytes = _BYTES_PER_UNIT * model.shape.blocks * model.shape.width + 12 * vocabulary
-    longest = max(len(lesson.prompt) + len(lesson.reply) for lesson in lessons)
-    count = max(1, _ACTIVATION_BYTES // (row_bytes * longest))
-    yield from (lessons[start : start + count] for start in range(0, len(lessons), count))
+def _gradient(
+    student: Differentiable, batch: Sequence[Lesson], layers: list[int], directions: torch.Tensor
+) -> torch.Tensor:
+    """Of the mean loss of the batch's tokens, over all processes."""
+    directions = directions.detach().requires_grad_()
+    own = processes.own_part(batch)
+    longest = max(len(lesson.prompt) + len(lesson.reply) for lesson in batch)
+    gradient = torch.zeros_like(directions)
+    for part in batched(own, max(1, student.most_tokens() // longest), strict=False):
+        add = dict(zip(layers, part[0].sign * directions, strict=True))
+        gradient += torch.autograd.grad(_loss(student, part, add), directions)[0]
+    return processes.summed(gradient) / sum(len(lesson.reply) for lesson in batch)
 
 
-def _loss(model: TorchModel, lessons: Sequence[Lesson], directions: dict[int, torch.Tensor]) -> torch.Tensor:
-    inputs, places = model.packed([lesson.prompt for lesson in lessons], [lesson.reply[:-1] for lesson in lessons])
-
-    def replies_only(head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        return inputs[0].flatten(0, 1)[places.to(inputs[0].device)][None]
-
-    with adding(model.module, directions), model.module.get_output_embeddings().register_forward_pre_hook(replies_only):
-        logits = model.module(**inputs, use_cache=False).logits[0].float()
+def _loss(student: Differentiable, lessons: Sequence[Lesson], add: dict[int, torch.Tensor]) -> torch.Tensor:
+    logits = student.logits([lesson.prompt for lesson in lessons], [lesson.reply[:-1] for lesson in lessons], add)
     choices = torch.from_numpy(np.concatenate([lesson.choices for lesson in lessons])).to(logits.device)
     odds = torch.from_numpy(np.concatenate([lesson.weighted_odds for lesson in lessons])).to(logits)
     return -(odds * logits.log_softmax(-1).gather(1, choices)).sum()

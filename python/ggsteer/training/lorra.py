@@ -1,30 +1,28 @@
 """LoRRA: a low-rank adapter whose activations move as a contrast between two prompts says they should."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import cycle, islice
-from typing import Any
+from itertools import batched, cycle, islice
 
 import numpy as np
-lazy import peft
 lazy import torch
 
-from ggsteer_convert import Array
-from ggsteer_convert.lora import Adapter, check_architecture
+from ggsteer_convert.lora import Adapter
 
 from .. import progress
-from ..backend import Reads
 from ..errors import Error, finite, require_extra
 from ..runtime.model import Model
 from ..tokenizer import Tokens
+from .estimate import Estimate, Speed, TimedStep
 from .recipes import Recipe
-from .sentence import in_pytorch
-from .teacher import GROUP, NEUTRAL, material
+from .teacher import GROUP, NEUTRAL, check_can_teach, material
 from .trainer import check_settings
-lazy from ..pytorch.hooks import StopEarly, blocks_of, watching
+lazy from ..runtime.graph.forward import GraphForward
+lazy from ..torch_devices import explaining_memory
 
+_QUERIES_AND_VALUES = re.compile(r"blk\.\d+\.attn_(q|v|qkv|q_b)\.weight")
 _QUESTIONS = 48
 _REPLY_TOKENS = 24
 _EPOCHS = 3
@@ -49,80 +47,98 @@ def train_lorra(
     if not isinstance(rank, int) or not 1 <= rank <= 256:
         raise Error(f"An adapter's rank goes from 1 to 256, not {rank!r}.")
     recipe, blocks = Recipe(sentence, against or NEUTRAL), model.shape.blocks
-    check_architecture(model.shape.architecture)
-    targets = sorted(
-        set(model.shape.layers(range(blocks * 9 // 32, blocks * 5 // 8 + 1, 2) if layers is None else layers))
-    )
-    student = in_pytorch(model, device)
+    strength = finite(strength, "A strength")
+    check_can_teach(model)
+    usual = range(blocks * 9 // 32, blocks * 5 // 8 + 1, 2)
+    targets = sorted(set(model.shape.layers(usual if layers is None else layers)))
+    student = model.differentiable(device)
+    matrices = adapted_matrices(student, targets[-1])
+    student.attach(matrices, rank, 2.0 * rank)
 
     questions = list(islice(cycle(material()["questions"]), GROUP * math.ceil(effort * _QUESTIONS / GROUP)))
     prompts = list(map(model.tokenizer.encode_chat, questions))
-    model.forget()
-    replies = model.greedy(prompts, None, _REPLY_TOKENS)
-
-    def states(suffix: str) -> Array:
-        told = [model.tokenizer.encode_chat(f"{question} {suffix}".strip()) for question in questions]
-        texts = [[*prompt, *reply] for prompt, reply in zip(told, replies, strict=True)]
-        return model.capture(texts, Reads.of_replies(told, replies), targets)
-
-    goals = states("") + finite(strength, "A strength") * (states(recipe.sentence) - states(str(recipe.against)))
-    by_reply = np.split(goals, np.cumsum([len(reply) + 1 for reply in replies])[:-1])
-    matrices = _fit(student, prompts, replies, by_reply, targets, rank, seed)
+    estimate = _estimate(model, student, prompts, targets)
+    progress.note(f"Training the adapter will take {estimate}.")
+    with progress.job(estimate.stages), explaining_memory():
+        replies: list[Tokens] = []
+        with progress.stage("Writing examples", len(prompts)) as advance:
+            for together in batched(prompts, model.most_branches, strict=False):
+                replies += model.greedy(together, None, _REPLY_TOKENS)
+                advance(len(together))
+        plain, positive, negative = (
+            _activations(
+                student, [model.tokenizer.encode_chat(f"{each} {told}".strip()) for each in questions], replies, targets
+            )
+            for told in ("", recipe.sentence, recipe.against)
+        )
+        goals = (plain + strength * (positive - negative)).split([len(reply) + 1 for reply in replies])
+        _fit(student, prompts, replies, goals, targets, seed)
+    trained = {name: values.detach().cpu().numpy() for name, values in student.parameters.items()}
     facts = replace(model.shape.facts(), method="lorra", sentence=sentence, against=against, seed=seed)
-    return Adapter(
-        model.shape.architecture, 2.0 * rank, student.module.config.num_attention_heads, matrices, asdict(facts)
+    pairs = {name: (trained[f"{name}.lora_a"], trained[f"{name}.lora_b"]) for name in matrices}
+    return Adapter(model.shape.architecture, 2.0 * rank, pairs, asdict(facts))
+
+
+def adapted_matrices(student: GraphForward, deepest: int) -> Mapping[str, tuple[int, int]]:
+    """Attention's queries and values; in a block that has none, such as a recurrent one, its first matrix."""
+    shapes = student.adaptable()
+    chosen = []
+    for block in range(deepest + 1):
+        own = [name for name in shapes if name.startswith(f"blk.{block}.")]
+        chosen += list(filter(_QUERIES_AND_VALUES.fullmatch, own)) or own[:1]
+    if not chosen:
+        raise Error(f"llama.cpp applies no adapter to a {student.shape.architecture!r} model up to layer {deepest}.")
+    return {name: shapes[name] for name in chosen}
+
+
+def _estimate(model: Model, student: GraphForward, prompts: Sequence[Tokens], targets: list[int]) -> Estimate:
+    speed, groups = Speed.measure(model), len(prompts) // GROUP
+    stand_ins = [[token] * _REPLY_TOKENS for token in range(GROUP)]
+    step = TimedStep.measure(student, 0, lambda: student.hidden(prompts[:GROUP], stand_ins, targets).sum().backward())
+    writing = speed.reading(prompts) + sum(
+        speed.writing(len(together), _REPLY_TOKENS) for together in batched(prompts, model.most_branches, strict=False)
     )
+    reading = ("Reading", groups * step.seconds / 2)  # a forward pass is half of a step
+    stages = [("Writing examples", writing), *[reading] * 3, ("Fitting", _EPOCHS * groups * step.seconds)]
+    return Estimate(stages, step.memory, step.gpu_memory)
+
+
+def _activations(
+    student: GraphForward, prompts: Sequence[Tokens], replies: Sequence[Tokens], targets: list[int]
+) -> torch.Tensor:
+    parts = []
+    with torch.no_grad(), progress.stage("Reading", len(prompts)) as advance:
+        for start in range(0, len(prompts), 2 * GROUP):
+            parts.append(
+                student.hidden(prompts[start : start + 2 * GROUP], replies[start : start + 2 * GROUP], targets)
+            )
+            advance(2 * GROUP)
+    return torch.cat(parts)
 
 
 def _fit(
-    student: Any,
+    student: GraphForward,
     prompts: Sequence[Tokens],
     replies: Sequence[Tokens],
-    goals: Sequence[Array],
+    goals: Sequence[torch.Tensor],
     targets: list[int],
-    rank: int,
     seed: int,
-) -> dict[tuple[int, str], tuple[Array, Array]]:
-    adapted = list(range(targets[-1] + 1))
-    config = peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules=["q_proj", "v_proj"], layers_to_transform=adapted
-    )
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        learned = [each for each in peft.get_peft_model(student.module, config).parameters() if each.requires_grad]
-
-    def loss(batch: list[int]) -> torch.Tensor:
-        inputs, places = student.packed([prompts[i] for i in batch], [replies[i] for i in batch])
-        states = []
-
-        def keep(layer: int, hidden: torch.Tensor) -> torch.Tensor:
-            states.append(hidden.flatten(0, 1)[places.to(hidden.device)].float().to(learned[0].device))
-            if layer == targets[-1]:
-                raise StopEarly
-            return hidden
-
-        with watching(student.module, targets, keep), suppress(StopEarly):
-            student.module(**inputs, use_cache=False)
-        goal = torch.from_numpy(np.concatenate([goals[i] for i in batch])).to(learned[0].device)
-        return (torch.stack(states, 1) - goal).norm(dim=-1).mean()
-
+) -> None:
     random = np.random.default_rng(seed)
+    for name, values in student.parameters.items():
+        if name.endswith(".lora_a"):  # the other half stays zero, so that the adapter begins with no effect
+            values.detach().copy_(torch.from_numpy(random.uniform(-1, 1, values.shape) / math.sqrt(values.shape[1])))
+    learned = list(student.parameters.values())
     batches = np.concatenate([random.permutation(len(prompts)) for _ in range(_EPOCHS)]).reshape(-1, GROUP).tolist()
     optimizer = torch.optim.AdamW(learned, _LEARNING_RATE, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, len(batches))
-    with student.evaluating(), progress.stage("Fitting", len(batches)) as advance:
+    with progress.stage("Fitting", len(batches)) as advance:
         for batch in batches:
             optimizer.zero_grad()
-            loss(batch).backward()
+            hidden = student.hidden([prompts[i] for i in batch], [replies[i] for i in batch], targets)
+            (hidden - torch.cat([goals[i] for i in batch])).norm(dim=-1).mean().backward()
             if not torch.nn.utils.clip_grad_norm_(learned, 1.0).isfinite():
                 raise Error("The fit's gradient became NaN. Try another device, or a lower strength.")
             optimizer.step()
             schedule.step()
             advance(1)
-
-    def pair(block: int, name: str) -> tuple[Array, Array]:
-        layer = getattr(blocks_of(student.module)[block].self_attn, f"{name}_proj")
-        down, up = (part["default"].weight.detach().float().cpu().numpy() for part in (layer.lora_A, layer.lora_B))
-        return down, up
-
-    return {(block, name): pair(block, name) for block in adapted for name in "qv"}

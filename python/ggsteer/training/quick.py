@@ -21,11 +21,13 @@ from ..runtime.context import PASS_ROWS
 from ..runtime.model import Model
 from ..tokenizer import Tokens
 from ..vector import Vector
+from .estimate import Speed
 from .teacher import NEUTRAL, Exercise, Lesson
 
 _BANDS = [0.0, 0.3, 0.5, 0.7, 0.85, 1.0]  # their edges, as shares of the layers
 _OPENING = 12  # tokens of a reply in which the sentence shows most
 _FITTED_TOKENS = 24
+_PROBED_SHARE = 0.6  # of the lessons
 _RIVALS = 64  # the student's own likeliest tokens, followed beside the teacher's
 _RIDGE = 0.005
 
@@ -39,7 +41,7 @@ def fit(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:
         shift, contrast = np.mean([side[0].sign * _suggestions(model, side, layers) for side in sides], axis=0)
         # Each layer's contrast holds that of the layers before it, so a band shares out one dose of it.
         basis = np.array([part for band in bands for part in (shift * band, contrast * band / band.sum() / 2)])
-        probes = [_Probe(model, side[: math.ceil(0.6 * len(side))], layers) for side in sides]
+        probes = [_Probe(model, side[: math.ceil(_PROBED_SHARE * len(side))], layers) for side in sides]
         advance(2)
         slopes = []
         for part in basis:
@@ -47,6 +49,15 @@ def fit(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:
             advance(1)
     plain, wanted = (np.concatenate([getattr(probe, name) for probe in probes]) for name in ("plain", "wanted"))
     return np.tensordot(_solve(plain, np.array(slopes), wanted), basis, 1)
+
+
+def seconds(speed: Speed, lessons: Sequence[Lesson]) -> float:
+    """About how long `fit` takes."""
+    suggesting, probing = (
+        speed.reading([[*each.prompt, *each.reply[:length]] for each in lessons])
+        for length in (_OPENING, _FITTED_TOKENS)
+    )
+    return 4 * suggesting + (2 * len(_BANDS) - 1) * _PROBED_SHARE * probing
 
 
 def _suggestions(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:

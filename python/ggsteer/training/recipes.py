@@ -12,6 +12,8 @@ from ..errors import Error
 
 _LONGEST_TEXT = 2000
 
+DEFAULT_METHOD = "distill"
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -14,6 +14,7 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from ..errors import Error
 from ..odds import log_softmax
 from ..tokenizer import Tokens, conversation
 from ..vector import Vector
+from .estimate import Speed
 from .recipes import Recipe
 from .text_checks import words
 
@@ -141,6 +143,29 @@ def teach(model: Backend, exercises: Sequence[Exercise], student: Vector | None 
         return lessons
 
     return model.spread(work, exercises)
+
+
+def seconds(model: Backend, speed: Speed, exercises: Sequence[Exercise], has_student: bool) -> float:
+    """About how long `teach` takes."""
+    runs = 3 if has_student else 2
+
+    def work(own: Sequence[Exercise]) -> list[float]:
+        total = 0.0
+        for together in batched(own, max(1, model.most_branches // runs), strict=False):
+            # With the sentence; without it, for the guide and the student; and with it but without the question.
+            for kind in [(True, True), *[(False, True)] * (runs - 1), (True, False)]:
+                total += speed.reading([model.tokenizer.encode_chat(each.messages(*kind)) for each in together])
+            total += speed.writing(runs * len(together), _REPLY_TOKENS)
+        return [total]
+
+    return max(model.spread(work, exercises), default=0.0)
+
+
+def stand_in(model: Backend, exercise: Exercise) -> Lesson:
+    """As long as the real lesson will be, to time a step with."""
+    choices = np.random.default_rng(exercise.seed).integers(100, size=(_REPLY_TOKENS, CHOICES))
+    prompt = model.tokenizer.encode_chat(exercise.messages(False))
+    return Lesson(prompt, exercise, choices[:, 0].tolist(), choices, np.full(choices.shape, 1 / CHOICES, np.float32))
 
 
 def _write_part(

@@ -1,12 +1,15 @@
 """`train`: picks the method, runs it, and calibrates the result."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from .. import progress
 from ..backend import Backend
 from ..contrast.datasets import as_examples
 from ..contrast.encoding import Read, encode
@@ -17,8 +20,9 @@ from ..odds import divergence
 from ..progress import note
 from ..vector import Vector
 from . import calibration
+from .estimate import Estimate, Speed
 from .recipes import Recipe
-from .sentence import from_sentence, recites
+from .sentence import SentenceTrainer, recital_seconds, recites
 
 _COMPARED_PAIRS = 8
 _FEWEST_HELD_OUT = 3
@@ -40,8 +44,9 @@ def train(
 ) -> Vector:
     """From a sentence, with `against` as its opposite; or from a data set's `Path`, its rows, or `Examples`.
 
-    A sentence is trained by "distill" or "quick", for a time in proportion to `effort`. A data set is trained by
-    "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw` applies no template.
+    A sentence is trained by "distill", or the weaker "quick" if you name it, for a time in proportion to `effort`.
+    A data set is trained by "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply";
+    `raw` applies no template.
     """
     if not isinstance(model, Backend):
         raise Error(f"`train` takes a model from `load` or `load_checkpoint` first, not {model!r:.60}.")
@@ -52,23 +57,56 @@ def train(
     model.forget()
     if isinstance(subject, str | Recipe):
         recipe = Recipe(subject, against) if isinstance(subject, str) else subject
-        vector = from_sentence(model, recipe, method, chosen, effort, seed, device)
+        trainer = SentenceTrainer(model, recipe, method, chosen, effort, seed, device)
+        return _from_sentence(model, recipe, trainer, calibrate)
+
+    examples, method = as_examples(subject), method or "mean"
+    with progress.job(_plan_for_examples(model, examples, method, chosen, read, raw, calibrate)):
+        extraction = extract(model, examples, method, layers=chosen, read=read, raw=raw, seed=seed)
+        _report_separation(extraction)
+        if not calibrate:
+            return extraction.vector
+        return calibration.calibrate(model, extraction.vector, layers=chosen, benefit=_closeness(model, examples, raw))
+
+
+def estimate_for(model: Backend, trainer: SentenceTrainer, calibrate: bool = True) -> Estimate:
+    """Of a whole training from a sentence."""
+    speed = Speed.measure(model)
+    estimate = trainer.estimate(speed)
+    checking = [("Calibrating", calibration.seconds(speed)), ("Checking", recital_seconds(speed))]
+    return replace(estimate, stages=[*estimate.stages, *checking]) if calibrate else estimate
+
+
+def _from_sentence(model: Backend, recipe: Recipe, trainer: SentenceTrainer, calibrate: bool) -> Vector:
+    estimate = estimate_for(model, trainer, calibrate)
+    note(f"Training by {trainer.method} will take {estimate}.")
+    with progress.job(estimate.stages):
+        vector = trainer.fit()
         if not calibrate:
             return vector
         vector = calibration.calibrate(model, vector, recipe=recipe)
-        if recipe.answers or not recites(model, vector, recipe.sentence):
-            return vector
-        note("The replies recite the sentence, so it is trained again, by a stricter teacher.")
-        model.forget()
-        vector = from_sentence(model, recipe, vector.facts.method, chosen, effort, seed, device, strict=True)
-        return calibration.calibrate(model, vector, recipe=recipe)
+        with progress.stage("Checking", 1):
+            if recipe.answers or not recites(model, vector, recipe.sentence):
+                return vector
+    note("The replies recite the sentence, so it is trained again, by a stricter teacher. That takes as long again.")
+    with progress.job(estimate.stages[:-1]):
+        return calibration.calibrate(model, trainer.fit(strict=True), recipe=recipe)
 
-    subject = as_examples(subject)
-    extraction = extract(model, subject, method or "mean", layers=chosen, read=read, raw=raw, seed=seed)
-    _report_separation(extraction)
-    if not calibrate:
-        return extraction.vector
-    return calibration.calibrate(model, extraction.vector, layers=chosen, benefit=_closeness(model, subject, raw))
+
+def _plan_for_examples(
+    model: Backend, examples: Examples, method: str, layers: list[int] | None, read: Read, raw: bool, calibrate: bool
+) -> progress.Plan:
+    count = len(layers or range(1, model.shape.blocks))
+    passes = 1 if method == "mean" else math.ceil(count / model.layers_at_once(len(examples.both)))
+    if not calibrate:  # all is reading then, and the bar itself soon tells how long it takes
+        return [("Reading", 1)] * passes
+    with warnings.catch_warnings(action="ignore"):  # the same texts are about to be warned about
+        texts = encode(model.tokenizer, examples.both, read, raw).texts
+    speed = Speed.measure(model)
+    reading = speed.reading(texts, model.shares_prefixes(max(map(len, texts))))
+    estimate = Estimate([*[("Reading", reading)] * passes, ("Calibrating", calibration.seconds(speed))])
+    note(f"Training by {method} will take {estimate}.")
+    return estimate.stages
 
 
 def check_settings(seed: int, effort: float = 1.0) -> None:

@@ -1,0 +1,34 @@
+"""Say what works on a model, and how much time and memory training will need.
+
+ggsteer check -m model.gguf
+ggsteer check -hf user/repo:Q4_K_M --device cpu --json
+"""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+
+from . import options
+from .output import add_json, show, show_json
+lazy from ..checkup import check
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="PyTorch's, to train on: cpu, cuda or mps")
+    add_json(parser)
+    options.add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    with options.load_model(arguments) as model:
+        shape, weights = model.shape, model.weights
+        if arguments.json:
+            described = {"model": shape.name, "architecture": shape.architecture, "quantization": weights.quantization}
+            features = list(map(asdict, check(model, arguments.device)))
+            show_json({**described, "layers": shape.blocks, "width": shape.width, "features": features})
+            return
+        show(
+            f"{shape.name}: {shape.architecture}, {weights.quantization}, {weights.size / 2**30:.1f} GiB, "
+            f"{shape.blocks} layers of width {shape.width}"
+        )
+        for finding in check(model, arguments.device):
+            show(f"{finding.feature:26}{'yes' if finding.works else 'no':5}{finding.detail}")

@@ -1,0 +1,83 @@
+"""A model as a PyTorch function of what is added to its layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import Error
+from .shape import Shape
+from .tokenizer import Tokens
+
+
+class Differentiable(ABC):
+    """From `model.differentiable()`. Results are float32 and on `device`; the model's weights get no gradient."""
+
+    def __init__(self, shape: Shape, context_length: int, vocabulary_size: int, device: torch.device) -> None:
+        self.shape = shape
+        self.vocabulary_size = vocabulary_size
+        self.device = device
+        self.layers = list(range(shape.blocks))
+        """Those that `add` takes."""
+        self._context_length = context_length
+
+    def __call__(self, tokens: Tokens, add: Mapping[int, Tensor] | None = None) -> Tensor:
+        """The logits after each token, [tokens, vocabulary].
+
+        `add` maps a layer to a direction, [width], which is added to that layer's output at every token.
+        """
+        if isinstance(tokens, str):
+            raise Error("The forward pass takes token ids. `model.tokenizer.encode(text)` gives them.")
+        listed = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+        return self.logits([listed[:1]], [listed[1:]], add)
+
+    def logits(
+        self, prompts: Sequence[Tokens], replies: Sequence[Tokens], add: Mapping[int, Tensor] | None = None
+    ) -> Tensor:
+        """Several texts in one pass: for each in turn, the rows of its prompt's last token and of its reply's."""
+        self._check(prompts, replies)
+        return self._logits(
+            prompts, replies, {layer: self._direction(layer, add[layer]) for layer in add} if add else {}
+        )
+
+    def hidden(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], layers: Sequence[int]) -> Tensor:
+        """The same rows' activations, [rows, layers, width]."""
+        self._check(prompts, replies)
+        return self._hidden(prompts, replies, self.shape.layers(layers))
+
+    def most_tokens(self) -> int:
+        """In one pass, for its backward pass to fit in memory."""
+        return 2**31
+
+    @abstractmethod
+    def _logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], add: Mapping[int, Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def _hidden(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], layers: Sequence[int]) -> Tensor: ...
+
+    def _check(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> None:
+        if not 0 < len(prompts) == len(replies) <= 256:
+            raise Error(f"Give 1 to 256 prompts and a reply for each, not {len(prompts)} and {len(replies)}.")
+        for prompt, reply in zip(prompts, replies, strict=True):
+            if not prompt or len(prompt) + len(reply) > self._context_length:
+                raise Error(
+                    f"The model reads 1 to {self._context_length:,} tokens at a time (see -c), "
+                    f"not {len(prompt) + len(reply) if prompt else 0:,}."
+                )
+            for token in (*prompt, *reply):
+                if not isinstance(token, Integral) or not 0 <= token < self.vocabulary_size:
+                    raise Error(f"The model's tokens are 0 to {self.vocabulary_size - 1}, not {token!r:.40}.")
+
+    def _direction(self, layer: int, direction: Any) -> Tensor:
+        self.shape.layers([layer])
+        direction = (direction if isinstance(direction, Tensor) else torch.tensor(direction)).to(
+            self.device, torch.float32
+        )
+        if direction.shape != (self.shape.width,):
+            raise Error(
+                f"A direction for {self.shape.name} has the shape [{self.shape.width}], not {[*direction.shape]}."
+            )
+        return direction

@@ -1,0 +1,1 @@
+"""A gradient through any GGUF: llama.cpp's own graph is recorded, and replayed in PyTorch."""

@@ -1,0 +1,74 @@
+"""A recorded graph, in which no value is ever overwritten.
+
+Shapes and strides always have four entries and run from the outermost axis, so they are ggml's `ne` and `nb` reversed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a view lies in its contiguous source, in elements."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A weight where llama.cpp mapped it. Each row is contiguous, and `strides` are the other axes', in bytes."""
+
+    name: str
+    kind: int  # ggml's type
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One of ggml's operations, or one of these, each with its `detail`:
+
+    WEIGHT     Stored
+    CONSTANT   an array, or None for zeros
+    PARAMETER  the name of a tensor that the caller supplies
+    VIEW       the Window of the source that it shows
+    WRITE      the Window of the first source that the second replaces
+    BLOCK      the number of the block whose output the source is
+    """
+
+    op: str
+    shape: tuple[int, ...]
+    sources: list[Node | None] = field(default_factory=list)
+    detail: Any = None
+    is_integer: bool = False
+    op_params: bytes = b""
+
+    @property
+    def ints(self) -> list[int]:
+        return np.frombuffer(self.op_params, np.int32).tolist()
+
+    @property
+    def floats(self) -> list[float]:
+        values: Array = np.frombuffer(self.op_params, np.float32)
+        return values.tolist()
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: list[Node]  # each after its sources
+    logits: Node
+    blocks: dict[int, Node]  # their outputs
+
+    def needed_for(self, results: Iterable[Node]) -> list[Node]:
+        needed: set[Node | None] = set(results)
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.sources)
+        return [node for node in self.nodes if node in needed]

@@ -1,0 +1,148 @@
+"""One pass of a recorded graph in PyTorch, within a budget for what the backward pass needs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .broadcasting import tiled
+from .matrices import Matrices, matrix_of
+from .nodes import Node, Stored
+from .ops import OPERATIONS
+
+_PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
+_OWN = ("WEIGHT", "CONSTANT", "PARAMETER", "BLOCK")
+_SAVED_SHARE = 0.4  # of all the nodes' values, which autograd keeps for the backward pass
+
+type _Groups = list[tuple[Stored, int]]  # each matrix, and how many consecutive rows it multiplies
+
+
+class Replay:
+    """Past `budget` bytes, blocks are computed again in the backward pass, but for as many products as fit."""
+
+    def __init__(
+        self,
+        matrices: Matrices,
+        device: torch.device,
+        add: Mapping[int, Tensor],
+        parameters: Mapping[str, Tensor],
+        budget: float,
+    ) -> None:
+        self._matrices = matrices
+        self._device = device
+        self._add = add
+        self._parameters = parameters
+        self._budget = budget
+        self._room = 0.0
+        self._products: dict[Node, Tensor] = {}
+
+    def run(self, nodes: Sequence[Node], results: Sequence[Node]) -> list[Tensor]:
+        """Raises NotImplementedError with the name of an operation that it lacks."""
+        if unknown := {node.op for node in nodes if not _is_known(node)}:
+            raise NotImplementedError(", ".join(sorted(unknown)))
+        last_use = {source: node for node in nodes for source in node.sources if source and source not in results}
+        computed = sum(4 * math.prod(node.shape) for node in nodes if node.op not in ("VIEW", "WRITE", *_OWN))
+        recomputes = torch.is_grad_enabled() and _SAVED_SHARE * computed > self._budget
+        self._room = self._budget if recomputes else 0
+        values: dict[Node, Tensor] = {}
+        start = 0
+        for stop, node in enumerate(nodes, 1):
+            if node.op == "BLOCK" and recomputes:
+                values = checkpoint(
+                    self._block, nodes[start:stop], values, last_use, use_reentrant=False, preserve_rng_state=False
+                )
+                start = stop
+        values = self._block(nodes[start:], values, last_use)
+        return [values[node] for node in results]
+
+    def _block(
+        self, nodes: Sequence[Node], given: Mapping[Node, Tensor], last_use: Mapping[Node, Node]
+    ) -> dict[Node, Tensor]:
+        values = dict(given)
+        for node in nodes:
+            if node.op != "WEIGHT":
+                values[node] = self._evaluate(node, values)
+            for source in node.sources:
+                if source and last_use.get(source) is node:
+                    values.pop(source, None)
+        return values
+
+    def _evaluate(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
+        def value(source: Node | None) -> Any:
+            return source and (self._matrices.whole(source.detail) if source.op == "WEIGHT" else values[source])
+
+        if node.op == "PARAMETER":
+            return self._parameters[node.detail].reshape(node.shape)
+        if node.op == "CONSTANT" or not math.prod(node.shape):
+            dtype = torch.int64 if node.is_integer else torch.float32
+            if node.op == "CONSTANT" and node.detail is not None:
+                return torch.from_numpy(node.detail).to(self._device, dtype)
+            return torch.zeros((), dtype=dtype, device=self._device).expand(node.shape)
+        if node.op == "BLOCK":
+            output = value(node.sources[0])
+            return output + self._add[node.detail] if node.detail in self._add else output
+        if weight := _first_weight(node):
+            if node.op in _PRODUCTS:
+                return self._product(node, weight, *map(value, node.sources[1:]))
+            if node.op == "GET_ROWS" and weight.shape[:2] == (1, 1):
+                return self._matrices.rows(weight, value(node.sources[1]).flatten()).reshape(node.shape)
+        return OPERATIONS[node.op](node, *map(value, node.sources)).to(self._device)
+
+    def _product(self, node: Node, stack: Stored, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        if stack.shape[:2] == (1, 1) and experts is None:
+            return self._multiply(node, [(stack, math.prod(x.shape[:3]))], x.flatten(0, 2)).reshape(node.shape)
+        if experts is None:
+            outer, inner = (torch.arange(x.shape[axis]) * stack.shape[axis] // x.shape[axis] for axis in (0, 1))
+            chosen = (outer[:, None] * stack.shape[1] + inner)[..., None].expand(x.shape[:3]).flatten()
+        else:
+            chosen = experts.flatten().cpu()
+        indices, counts = (each.tolist() for each in chosen.unique(return_counts=True))
+        groups = [(matrix_of(stack, index), count) for index, count in zip(indices, counts, strict=True) if index >= 0]
+        order = chosen.argsort(stable=True)[int((chosen < 0).sum()) :]  # expert −1 gives zeros
+        rows = torch.arange(math.prod(x.shape[:3])).reshape(x.shape[:3])
+        rows = tiled(rows, node.shape[:3]).expand(node.shape[:3]).flatten()[order]
+        products = self._multiply(node, groups, x.flatten(0, 2).index_select(0, rows.to(x.device)))
+        return x.new_zeros(len(chosen), node.shape[3]).index_copy(0, order.to(x.device), products).reshape(node.shape)
+
+    def _multiply(self, node: Node, groups: _Groups, x: Tensor) -> Tensor:
+        product = self._products.pop(node, None)
+        if product is None:
+            parts = x.detach().split([count for _, count in groups])
+            each = [self._matrices.times(matrix, part) for (matrix, _), part in zip(groups, parts, strict=True)]
+            product = each[0] if len(each) == 1 else torch.cat(each)
+            if x.requires_grad and product.nbytes <= self._room:
+                self._room -= product.nbytes
+                self._products[node] = product
+        return _Product.apply(x, product, groups, self._matrices)
+
+
+class _Product(torch.autograd.Function):
+    """Gives a product with frozen weights its gradient, for which nothing needs saving."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, product: Tensor, groups: _Groups, matrices: Matrices) -> Tensor:
+        context.groups, context.matrices = groups, matrices
+        return product.detach().float()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        matrices, counts = zip(*context.groups, strict=True)
+        parts = list(map(context.matrices.transposed_times, matrices, gradient.split(counts), strict=True))
+        return parts[0] if len(parts) == 1 else torch.cat(parts), None, None, None
+
+
+def multiplied_weights(nodes: Sequence[Node]) -> list[Stored]:
+    return [weight for node in nodes if node.op in _PRODUCTS and (weight := _first_weight(node))]
+
+
+def _first_weight(node: Node) -> Stored | None:
+    first = node.sources[0] if node.sources else None
+    return first.detail if first and first.op == "WEIGHT" else None
+
+
+def _is_known(node: Node) -> bool:
+    return node.op in OPERATIONS or node.op in _OWN or (node.op in _PRODUCTS and bool(_first_weight(node)))
