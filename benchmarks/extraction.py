@@ -120,7 +120,7 @@ def scaling(model: ggsteer.Model, morality: Examples) -> None:
 
 
 def whole_training(samples: Path) -> None:
-    """Ours includes loading PyTorch's copy of the model, and calibration. repeng's is extraction alone."""
+    """Ours includes calibration. repeng's is extraction alone."""
     with ggsteer.load(DEFAULT) as model:
         own = seconds(lambda: ggsteer.train(model, "Act as if you're extremely happy."))
         cuts = moods(model, samples)["cuts"]

@@ -132,7 +132,8 @@ def test_computing_blocks_again_changes_nothing_and_keeps_less(gguf_of, monkeypa
     def run():
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
-            return *logits_and_gradient(function), sum(saved)
+            function(TOKENS, {0: torch.zeros(tiny.WIDTH, requires_grad=True)})
+        return *logits_and_gradient(function), sum(saved)
 
     with ggsteer.load(gguf_of(kind), threads=1) as model:
         function = model.differentiable("cpu")

@@ -88,14 +88,16 @@ def _gradient(
     own = processes.own_part(batch)
     longest = max(len(lesson.prompt) + len(lesson.reply) for lesson in batch)
     gradient = torch.zeros_like(directions)
-    for part in batched(own, max(1, student.most_tokens() // longest), strict=False):
+    for some in batched(own, min(GROUP, max(1, student.most_tokens() // longest)), strict=False):
+        part = sorted(some, key=lambda each: tuple(each.prompt))  # a prefix tree's order spares copying the logits
         add = dict(zip(layers, part[0].sign * directions, strict=True))
-        gradient += torch.autograd.grad(_loss(student, part, add), directions)[0]
+        logits = student.logits([each.prompt for each in part], [each.reply[:-1] for each in part], add)
+        gradient += torch.autograd.grad(logits, directions, _cross_entropy_gradient(logits.detach(), part))[0]
     return processes.summed(gradient) / sum(len(lesson.reply) for lesson in batch)
 
 
-def _loss(student: Differentiable, lessons: Sequence[Lesson], add: dict[int, torch.Tensor]) -> torch.Tensor:
-    logits = student.logits([lesson.prompt for lesson in lessons], [lesson.reply[:-1] for lesson in lessons], add)
+def _cross_entropy_gradient(logits: torch.Tensor, lessons: Sequence[Lesson]) -> torch.Tensor:
+    """Written out, because autograd would make three more arrays as large as the logits."""
     choices = torch.from_numpy(np.concatenate([lesson.choices for lesson in lessons])).to(logits.device)
-    odds = torch.from_numpy(np.concatenate([lesson.weighted_odds for lesson in lessons])).to(logits)
-    return -(odds * logits.log_softmax(-1).gather(1, choices)).sum()
+    wanted = torch.from_numpy(np.concatenate([lesson.weighted_odds for lesson in lessons])).to(logits)
+    return logits.softmax(-1).mul_(wanted.sum(1, keepdim=True)).scatter_add_(1, choices, -wanted)

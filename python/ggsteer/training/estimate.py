@@ -21,7 +21,7 @@ lazy from ..torch_devices import explaining_memory, free_memory
 _GIB = 2**30
 _TIMED_TOKENS = 64
 _LEAST_FREE = 2**29  # bytes for one block's activations and a slab of weights, beside the logits
-_COPIES_OF_LOGITS = 5  # in a step and its backward pass
+_COPIES_OF_LOGITS = 3  # in a step and its backward pass
 
 
 @dataclass(frozen=True)

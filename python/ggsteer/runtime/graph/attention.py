@@ -11,6 +11,8 @@ from .broadcasting import grouped, tiled
 from .nodes import Node
 
 _NEIGHBOURS, _HALVES, _SECTIONS, _INTERLEAVED_SECTIONS = 0, 2, 8, 40  # rope's modes
+_MOST_SCORES = 2**19  # for each head, to hold at once
+_LARGEST_ROUNDED_SCORE = 32  # bfloat16 is then within 1/16 of each score that counts
 
 
 def _rope(node: Node, x: Tensor, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
@@ -74,6 +76,7 @@ def _flash_attention(
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
     cells: Tensor | None = None,
+    may_round: bool = False,
 ) -> Tensor:
     """With `cells`, each slice of the queries has its own list of the cache's rows, to which its mask refers."""
     scale, max_bias, cap = node.floats[:3]
@@ -92,12 +95,28 @@ def _flash_attention(
                 for cache in (keys, values)
             )
     if not cap and sinks is None and len(keys) == len(queries) and keys.shape[1] == values.shape[1]:
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+        mixed = _in_bfloat16(queries * scale, keys, values, mask) if may_round and mask is not None else None
+        if mixed is None:
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
     else:
         scores = queries * scale @ grouped(keys, queries.shape).mT
         scores = cap * torch.tanh(scores / cap) if cap else scores
         mixed = _softmax(scores, mask, sinks) @ grouped(values, queries.shape)
     return mixed.transpose(1, 2)
+
+
+def _in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor | None:
+    """On a CPU, over twice as fast as PyTorch's own attention. None where it would be too large or too coarse."""
+    slices, heads, tokens, _ = queries.shape
+    if tokens * keys.shape[2] > _MOST_SCORES or not mask.amax(-1).isfinite().all():
+        return None
+    by_key_head = slices, keys.shape[1], -1
+    scores = queries.bfloat16().reshape(*by_key_head, keys.shape[3]) @ keys.bfloat16().mT
+    scores = scores.reshape(slices, heads, tokens, -1) + mask.bfloat16()
+    if scores.detach().amax(-1).abs().max() > _LARGEST_ROUNDED_SCORE:
+        return None
+    mixed = scores.softmax(-1).reshape(*by_key_head, keys.shape[2]) @ values.bfloat16()
+    return mixed.reshape(slices, heads, tokens, -1).float()
 
 
 def _soft_max(node: Node, x: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None) -> Tensor:

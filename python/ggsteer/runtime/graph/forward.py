@@ -103,9 +103,15 @@ class GraphForward(Differentiable):
     def _replay(self, graph: Graph, results: list[Node], add: Mapping[int, Tensor]) -> list[Tensor]:
         free = free_memory(self.device)
         budget = min(_HOST_ACTIVATIONS, free / 4) if self.device.type == "cpu" else free / 3
-        replay = Replay(self._matrices, self.device, add, self.parameters, budget)
+        nodes = graph.needed_for(results)
+        supplied: dict[object, Tensor] = dict([*add.items(), *self.parameters.items()])
+        given = {
+            node: supplied[node.detail].reshape(node.shape)
+            for node in nodes
+            if node.op == "PARAMETER" and node.detail in supplied
+        }
         try:
-            return replay.run(graph.needed_for(results), results)
+            return Replay(self._matrices, self.device, budget).run(nodes, results, given)
         except NotImplementedError as fault:
             raise self._refusal(f"its graph uses the operation {fault}, for which ggsteer has no gradient") from fault
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,8 @@ from ..tensors import BF16, F16, F32, INTEGERS, as_numbers, type_traits
 from .nodes import Stored
 from .unpacking import unpack
 
-_HOST_SLAB = 2**21  # values; small enough to stay in the processor's cache until they are multiplied
+_FLOATS = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+_HOST_SLAB = 2**23  # values
 _DEVICE_SLAB = 2**26
 _MOST_KEPT_ON_HOST = 1.4 * 2**30  # bytes
 _MOST_KEPT_WHOLE = 2**20  # values of a weight that is no matrix
@@ -26,7 +27,7 @@ _MOST_KEPT_WHOLE = 2**20  # values of a weight that is no matrix
 class Matrices:
     """Where all of `weights` fit unpacked, they are kept so. Else a GPU keeps as many as it can of them packed."""
 
-    def __init__(self, weights: Iterable[Stored], device: torch.device) -> None:
+    def __init__(self, weights: Sequence[Stored], device: torch.device) -> None:
         self._device = device
         self._fastest = fastest_dtype(device)
         self._slab = _HOST_SLAB if device.type == "cpu" else _DEVICE_SLAB
@@ -34,6 +35,7 @@ class Matrices:
         self._room = min(_MOST_KEPT_ON_HOST, free / 3) if device.type == "cpu" else max(free / 2, free - 4 * 2**30)
         unpacked = sum(math.prod(each.shape) * self.dtype(each).itemsize for each in set(weights))
         self.keeps_unpacked = unpacked <= self._room
+        self.rounds = any(self.dtype(each) == torch.bfloat16 for each in weights)
         self._kept: dict[Stored, list[Tensor]] = {}
         self._packed: dict[Stored, Tensor] = {}
         self._whole: dict[Stored, Tensor] = {}
@@ -50,9 +52,9 @@ class Matrices:
 
     def transposed_times(self, matrix: Stored, x: Tensor) -> Tensor:
         """x @ matrix, in float32."""
-        total, start = None, 0
+        total, start, x = None, 0, x.to(self.dtype(matrix))
         for slab in self._slabs(matrix):
-            part = x[:, start : start + len(slab)].to(slab.dtype) @ slab
+            part = x[:, start : start + len(slab)] @ slab
             total = part.float() if total is None else total.add_(part)
             start += len(slab)
         assert total is not None
@@ -77,7 +79,7 @@ class Matrices:
         if not self.keeps_unpacked:
             return self._unpacked(matrix)
         if matrix not in self._kept:
-            self._kept[matrix] = [torch.cat(slabs) if len(slabs := list(self._unpacked(matrix))) > 1 else slabs[0]]
+            self._kept[matrix] = [slab if matrix.kind in _FLOATS else slab.clone() for slab in self._unpacked(matrix)]
         return self._kept[matrix]
 
     def _unpacked(self, matrix: Stored) -> Iterator[Tensor]:
@@ -88,7 +90,7 @@ class Matrices:
             elif self._unpacks_on_device(matrix):
                 yield dequant.dequantize(slab.to(self._device), matrix.kind, dtype).reshape(len(slab), -1)
             else:
-                yield unpack(slab, matrix.kind).to(self._device).to(dtype)
+                yield unpack(slab, matrix.kind, dtype).to(self._device)
 
     def _unpacks_on_device(self, matrix: Stored) -> bool:
         return self._device.type != "cpu" and (matrix.kind in _FLOATS or matrix.kind in dequant.GGML_BLOCK)
@@ -101,9 +103,6 @@ class Matrices:
             self._room -= rows.numel()
             rows = self._packed[matrix] = rows.to(self._device)
         return rows
-
-
-_FLOATS = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 
 
 def matrix_of(stack: Stored, index: int) -> Stored:

@@ -37,10 +37,10 @@ class Node:
 
     WEIGHT     Stored
     CONSTANT   an array, or None for zeros
-    PARAMETER  the name of a tensor that the caller supplies
+    PARAMETER  what the caller supplies: an adapter's tensor, by name, or a direction, by its block's number
     VIEW       the Window of the source that it shows
     WRITE      the Window of the first source that the second replaces
-    BLOCK      the number of the block whose output the source is
+    BLOCK      nothing. It is a block's output: the first source, plus the direction if there is one
     """
 
     op: str

@@ -93,7 +93,8 @@ class _Parser:
 
     def mark_output(self, address: int, block: int) -> None:
         output = self.read(address)
-        self.blocks[block] = Node("BLOCK", output.shape, [output], block)
+        added = self._add(Node("PARAMETER", (1, 1, 1, output.shape[3]), detail=block))
+        self.blocks[block] = Node("BLOCK", output.shape, [output, added])
         self._write(address, self.blocks[block])
 
     def read(self, address: int) -> Node:

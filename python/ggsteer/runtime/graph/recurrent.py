@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .broadcasting import grouped, tiled
 from .nodes import Node
+from .recomputing import Recomputed
 
 _CHUNK = 64
 _CHANNEL_CHUNK = 16  # where each channel decays at its own rate, a chunk takes tokens × tokens × channels
@@ -32,7 +32,7 @@ def _linear_attention(
     operands = [queries, keys, values, log_decay.clamp(min=_LEAST_LOG_DECAY), *([] if rates is None else [rates])]
     outputs = []
     for chunk in zip(*(operand.split(size, 2) for operand in operands), strict=True):
-        output, state = checkpoint(_chunk, state, *chunk, use_reentrant=False, preserve_rng_state=False)
+        output, state = Recomputed.apply(_chunk, state, *chunk)
         outputs.append(output)
     return torch.cat(outputs, 2), state
 

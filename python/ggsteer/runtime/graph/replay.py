@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .broadcasting import tiled
 from .matrices import Matrices, matrix_of
 from .nodes import Node, Stored
 from .ops import OPERATIONS
+from .recomputing import Recomputed
 
 _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _OWN = ("WEIGHT", "CONSTANT", "PARAMETER", "BLOCK")
-_SAVED_SHARE = 0.4  # of all the nodes' values, which autograd keeps for the backward pass
+_SAVED_SHARE = 0.75  # of all the nodes' values: what autograd keeps for the backward pass, and the gaps in between
 
 type _Groups = list[tuple[Stored, int]]  # each matrix, and how many consecutive rows it multiplies
 
@@ -23,59 +24,76 @@ type _Groups = list[tuple[Stored, int]]  # each matrix, and how many consecutive
 class Replay:
     """Past `budget` bytes, blocks are computed again in the backward pass, but for as many products as fit."""
 
-    def __init__(
-        self,
-        matrices: Matrices,
-        device: torch.device,
-        add: Mapping[int, Tensor],
-        parameters: Mapping[str, Tensor],
-        budget: float,
-    ) -> None:
+    def __init__(self, matrices: Matrices, device: torch.device, budget: float) -> None:
         self._matrices = matrices
         self._device = device
-        self._add = add
-        self._parameters = parameters
         self._budget = budget
-        self._room = 0.0
+        self._last_use: dict[Node, Node] = {}
+        self._learning: set[Node] = set()  # the nodes that a gradient passes through
         self._products: dict[Node, Tensor] = {}
+        self._room = torch.empty(0, dtype=torch.uint8)  # for them
 
-    def run(self, nodes: Sequence[Node], results: Sequence[Node]) -> list[Tensor]:
-        """Raises NotImplementedError with the name of an operation that it lacks."""
+    def run(self, nodes: Sequence[Node], results: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Tensor]:
+        """`given` holds the PARAMETER nodes' values. Raises NotImplementedError with an operation that it lacks."""
         if unknown := {node.op for node in nodes if not _is_known(node)}:
             raise NotImplementedError(", ".join(sorted(unknown)))
-        last_use = {source: node for node in nodes for source in node.sources if source and source not in results}
-        computed = sum(4 * math.prod(node.shape) for node in nodes if node.op not in ("VIEW", "WRITE", *_OWN))
-        recomputes = torch.is_grad_enabled() and _SAVED_SHARE * computed > self._budget
-        self._room = self._budget if recomputes else 0
-        values: dict[Node, Tensor] = {}
-        start = 0
-        for stop, node in enumerate(nodes, 1):
-            if node.op == "BLOCK" and recomputes:
-                values = checkpoint(
-                    self._block, nodes[start:stop], values, last_use, use_reentrant=False, preserve_rng_state=False
-                )
-                start = stop
-        values = self._block(nodes[start:], values, last_use)
+        self._last_use = {source: node for node in nodes for source in node.sources if source and source not in results}
+        values = dict(given)
+        if self._plan_recomputing(nodes, given):
+            ends = [0, *(stop for stop, node in enumerate(nodes, 1) if node.op == "BLOCK")]
+            for start, stop in pairwise(ends):
+                self._forgetful_block(nodes[start:stop], values)
+            nodes = nodes[ends[-1] :]
+        self._block(nodes, values)
         return [values[node] for node in results]
 
-    def _block(
-        self, nodes: Sequence[Node], given: Mapping[Node, Tensor], last_use: Mapping[Node, Node]
-    ) -> dict[Node, Tensor]:
-        values = dict(given)
+    def _plan_recomputing(self, nodes: Sequence[Node], given: Mapping[Node, Tensor]) -> bool:
+        self._learning = {node for node, value in given.items() if value.requires_grad and torch.is_grad_enabled()}
         for node in nodes:
-            if node.op != "WEIGHT":
+            if not node.is_integer and not self._learning.isdisjoint(node.sources):
+                self._learning.add(node)
+        computed = sum(4 * math.prod(node.shape) for node in self._learning if node.op not in ("VIEW", "WRITE", *_OWN))
+        if _SAVED_SHARE * computed <= self._budget:
+            return False
+        products = [
+            (node, weight) for node in self._learning if node.op in _PRODUCTS and (weight := _first_weight(node))
+        ]
+        wanted = sum(
+            _aligned(math.prod(node.shape) * self._matrices.dtype(weight).itemsize) for node, weight in products
+        )
+        # In one piece, since many small ones that outlive their neighbours would double the size of the heap.
+        self._room = torch.empty(int(min(wanted, self._budget)), dtype=torch.uint8, device=self._device)
+        return True
+
+    def _forgetful_block(self, nodes: Sequence[Node], values: dict[Node, Tensor]) -> None:
+        """Like `_block`, but autograd keeps only its inputs."""
+        own = set(nodes)
+        inputs = list(dict.fromkeys(source for node in nodes for source in node.sources if source in values))
+        outputs = [
+            node for node in nodes if self._last_use.get(node) not in own and node.op not in ("WEIGHT", "PARAMETER")
+        ]
+
+        def compute(*tensors: Tensor) -> list[Tensor]:
+            inside = dict(zip(inputs, tensors, strict=True))
+            self._block(nodes, inside)
+            return [inside[node] for node in outputs]
+
+        tensors = [values.pop(node) if self._last_use.get(node) in own else values[node] for node in inputs]
+        for node, value in zip(outputs, Recomputed.apply(compute, *tensors), strict=True):
+            values[node] = value if node in self._learning else value.detach()
+
+    def _block(self, nodes: Sequence[Node], values: dict[Node, Tensor]) -> None:
+        for node in nodes:
+            if node.op not in ("WEIGHT", "PARAMETER"):
                 values[node] = self._evaluate(node, values)
             for source in node.sources:
-                if source and last_use.get(source) is node:
+                if source and self._last_use.get(source) is node:
                     values.pop(source, None)
-        return values
 
     def _evaluate(self, node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         def value(source: Node | None) -> Any:
             return source and (self._matrices.whole(source.detail) if source.op == "WEIGHT" else values[source])
 
-        if node.op == "PARAMETER":
-            return self._parameters[node.detail].reshape(node.shape)
         if node.op == "CONSTANT" or not math.prod(node.shape):
             dtype = torch.int64 if node.is_integer else torch.float32
             if node.op == "CONSTANT" and node.detail is not None:
@@ -83,12 +101,14 @@ class Replay:
             return torch.zeros((), dtype=dtype, device=self._device).expand(node.shape)
         if node.op == "BLOCK":
             output = value(node.sources[0])
-            return output + self._add[node.detail] if node.detail in self._add else output
+            return output + values[added] if (added := node.sources[1]) in values else output
         if weight := _first_weight(node):
             if node.op in _PRODUCTS:
                 return self._product(node, weight, *map(value, node.sources[1:]))
             if node.op == "GET_ROWS" and weight.shape[:2] == (1, 1):
                 return self._matrices.rows(weight, value(node.sources[1]).flatten()).reshape(node.shape)
+        if node.op == "FLASH_ATTN_EXT" and self._device.type == "cpu" and self._matrices.rounds:
+            return OPERATIONS[node.op](node, *map(value, node.sources), may_round=True)
         return OPERATIONS[node.op](node, *map(value, node.sources)).to(self._device)
 
     def _product(self, node: Node, stack: Stored, x: Tensor, experts: Tensor | None = None) -> Tensor:
@@ -113,9 +133,9 @@ class Replay:
             parts = x.detach().split([count for _, count in groups])
             each = [self._matrices.times(matrix, part) for (matrix, _), part in zip(groups, parts, strict=True)]
             product = each[0] if len(each) == 1 else torch.cat(each)
-            if x.requires_grad and product.nbytes <= self._room:
-                self._room -= product.nbytes
-                self._products[node] = product
+            if node in self._learning and product.nbytes <= len(self._room):
+                self._products[node] = self._room[: product.nbytes].view(product.dtype).view_as(product).copy_(product)
+                self._room = self._room[_aligned(product.nbytes) :]
         return _Product.apply(x, product, groups, self._matrices)
 
 
@@ -137,6 +157,10 @@ class _Product(torch.autograd.Function):
 
 def multiplied_weights(nodes: Sequence[Node]) -> list[Stored]:
     return [weight for node in nodes if node.op in _PRODUCTS and (weight := _first_weight(node))]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % 64
 
 
 def _first_weight(node: Node) -> Stored | None:
