@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGSTEER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GGSTEER_DATA", str(tmp_path_factory.mktemp("data")))
         yield
 
 

@@ -87,7 +87,7 @@ def test_conversion_equals_llama_cpps_own(tmp_path, repository):
     subprocess.run(command, check=True, capture_output=True)
 
     with ggsteer.load(f"{folder}:F16") as ours, ggsteer.load(tmp_path / "official.gguf") as theirs:
-        files = [Tensors(each.weights.path) for each in (ours, theirs)]
+        files = [Tensors([each.weights.path]) for each in (ours, theirs)]
         assert files[0]._places.keys() == files[1]._places.keys()
         assert all(np.array_equal(files[0].read(name), files[1].read(name)) for name in files[0]._places)
         everything = range(config.vocab_size)

@@ -217,14 +217,17 @@ def test_listings_and_the_lens(server, client, model):
 
 
 def test_a_new_dial_outlasts_a_restart(options, tmp_path, monkeypatch):
-    monkeypatch.setenv("GGSTEER_CACHE", str(tmp_path))
+    monkeypatch.setenv("GGSTEER_DATA", str(tmp_path))
     with serving(*options) as server:
         assert server.call("/v1/dials", {"sentence": "Be bold.", "name": "../up", "effort": 0.1})[1]["name"] == "up-2"
         assert server.call("/v1/dials", {"sentence": "Be shy."})[0] == 429
         assert server.call(CHAT, {"messages": HI, **GREEDY})[0] == 200
         assert server.wait_until("/v1/dials/up-2", lambda dial: dial["status"] != "training")["status"] == "ready"
         server.call("/v1/dials", {"sentence": "Be shy.", "effort": 4})  # stopping must not wait for this one
+    (kept,) = tmp_path.glob("dials/*/*.gguf")
+    kept.with_stem("cut").write_bytes(kept.read_bytes()[:-100])
     with serving(*options) as server:
+        assert server.call("/v1/vectors/cut")[0] == 400
         (tmp_path / "v.gguf").write_bytes(server.call("/v1/vectors/up-2")[1])
     assert Vector.load(tmp_path / "v.gguf").facts.sentence == "Be bold."
 

@@ -2,13 +2,18 @@
 
 import os
 import secrets
+import stat
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from . import Error
 
 MIB = 2**20
+OPEN_FILES = Path("/proc/self/fd")  # on Linux, a path to each file that this process has open
+_ABANDONED_AFTER = 3600  # seconds without a write
 BAKED = "ggsteer.baked"
 _KINDS = ("controlvector", "steeringvector", "probe", "lens", "adapter", BAKED)
 
@@ -44,21 +49,55 @@ def check_gguf_magic(path: Path, kind: str, limit: int | None = None) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` only if the block succeeds."""
+    """Yields a path to write, which takes the place and the permissions of `path` only if the block succeeds."""
     check_writable(path)
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{secrets.token_hex(4)}.ggsteer.partial")
+    written = partial
     try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        _remove_abandoned(path.parent)
+        old = path.stat() if path.exists() else None
+        with _new_file(partial, 0o600 if old else 0o666) as written:
+            yield written
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+            if written != partial:
+                os.link(written, partial, follow_symlinks=True)
+        if old:
+            with suppress(OSError, AttributeError):  # only root gives files away, and Windows has no owners
+                os.chown(partial, old.st_uid, old.st_gid)
+            partial.chmod(stat.S_IMODE(old.st_mode))
         partial.replace(path)
     except OSError as fault:
-        if fault.filename not in (None, str(partial)):  # about a file that is being read
+        if fault.filename not in (None, str(partial), str(written)):  # about a file that is being read
             raise
         raise Error(f"Cannot write {path}: {fault.strerror or fault}. Is the disk full?") from fault
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _new_file(named: Path, mode: int) -> Iterator[Path]:
+    """Where the system allows it, one without a name, of which even a kill leaves nothing."""
+    descriptor = None
+    if sys.platform == "linux" and OPEN_FILES.is_dir():
+        with suppress(OSError):  # not every file system has them
+            descriptor = os.open(named.parent, os.O_TMPFILE | os.O_RDWR, mode)
+    if descriptor is None:
+        named.touch(mode, exist_ok=False)
+        yield named
+        return
+    try:
+        yield OPEN_FILES / str(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(".*.ggsteer.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
+                partial.unlink()
 
 
 def check_writable(path: Path) -> None:

@@ -45,6 +45,13 @@ class _BoundedReader(gguf.GGUFReader):
         return super()._get_field_parts(orig_offs, raw_type)
 
 
+class _WrittenWhole(np.ndarray[Any, Any]):
+    """gguf-py writes with `tofile`, and NumPy's loses the error when the disk fills in the last few kilobytes."""
+
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(self.reshape(-1).view(np.uint8).data)
+
+
 @contextmanager
 def reading(path: Path, kind: str, limit: int | None = None) -> Iterator[gguf.GGUFReader]:
     check_gguf_magic(path, kind, limit)
@@ -106,7 +113,7 @@ def write_streaming(
             assert writer.fout is not None
             writer.write_padding(writer.fout[0], writer.fout[0].tell())
             for values in tensors:
-                writer.write_tensor_data(values)
+                writer.write_tensor_data(np.ascontiguousarray(values).view(_WrittenWhole))
         finally:
             writer.close()
         if check:

@@ -18,7 +18,6 @@ from .runtime import sources
 from .runtime.adapters import Lora
 from .runtime.existing import borrowed_weights, steering_llama
 from .runtime.model import Model, Names, check_limits
-from .runtime.tensors import shard_names
 from .runtime.weights import Weights
 from .steering import Rule, Shift, Steer, flatten
 lazy from .pytorch.backend import load_checkpoint
@@ -47,7 +46,13 @@ def load(
     """
     check_limits(context, threads, parallel)
     found = sources.find(source)
-    weights = Weights.load(found.path, gpu_layers, [rpc] if isinstance(rpc, str) else rpc)
+    workers = [rpc] if isinstance(rpc, str) else rpc
+    try:
+        weights = Weights.load(found.path, gpu_layers, workers)
+    except Error:
+        if not sources.discard_if_damaged(found.path):
+            raise
+        weights = Weights.load(sources.find(source).path, gpu_layers, workers)
     model = Model(weights, _NAMES, context=context, threads=threads, parallel=parallel, checkpoint=found.checkpoint)
     model.adapt(lora)
     return model
@@ -60,7 +65,7 @@ def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
     vector = model.shape.plain_vector(model.parts(steer), "A baked model")
     if vector is None:
         raise Error("There is nothing to bake. Give a vector.")
-    baking.bake([Path(name) for name in shard_names(str(model.weights.path))], Path(output), vector.directions)
+    baking.bake(model.weights.files.paths(), Path(output), vector.directions)
 
 
 def rule(spec: str, model: Any) -> Rule | Shift:

@@ -13,6 +13,7 @@ lazy from filelock import FileLock
 from ggsteer_convert.files import replacing
 
 from .errors import Error
+from .progress import note
 
 
 def path(*parts: str) -> Path:
@@ -37,7 +38,22 @@ def remembered(key: object, measure: Callable[[], Any]) -> Any:
         with replacing(file) as partial:
             partial.write_text(result)
 
-    return json.loads(made(file, make).read_bytes())
+    return loaded(file, make, lambda made: json.loads(made.read_bytes()))
+
+
+def loaded[T](file: Path, make: Callable[[], object], load: Callable[[Path], T]) -> T:
+    """Like `made`, but a file that is damaged is made again."""
+    if file.exists():
+        try:
+            return load(file)
+        except Error, ValueError:
+            discard(file)
+    return load(made(file, make))
+
+
+def discard(file: Path) -> None:
+    note(f"{file} is damaged, so it will be made again.")
+    file.unlink(missing_ok=True)
 
 
 def made(file: Path, make: Callable[[], object]) -> Path:
@@ -51,8 +67,5 @@ def made(file: Path, make: Callable[[], object]) -> Path:
         raise Error(f"Cannot write to {file.parent}: {fault.strerror}. Set GGSTEER_CACHE to another folder.") from fault
     with lock:
         if not file.exists():
-            for abandoned in file.parent.iterdir():
-                if abandoned.name.startswith(f".{file.name}.") and abandoned.suffix == ".partial":
-                    abandoned.unlink()
             make()
     return file

@@ -10,7 +10,7 @@ lazy from difflib import get_close_matches
 
 from ggsteer_convert.files import gguf_kind, user_path
 
-from . import cache
+from . import cache, user_dials
 from .backend import Backend
 from .errors import Error
 from .progress import note
@@ -35,6 +35,11 @@ def is_in_library(source: str) -> bool:
     return not is_file(source) and source.casefold() in recipes.library()
 
 
+def dials_named(source: str) -> list[Path]:
+    """The user's own, for any model."""
+    return [] if is_file(source) else [file for file in user_dials.all_files() if file.stem == source.casefold()]
+
+
 def find_probe(name_or_path: str, model: Backend) -> Probe:
     """A probe's file, or one of the library: bundled for this model, or else trained once."""
     return Lookup(model).probe(name_or_path)
@@ -50,7 +55,7 @@ def _vector_hint(source: str) -> str:
 
 
 class Lookup:
-    """A file comes before the library's entry of the same name."""
+    """Of one name, a file comes first, then the user's own dial, then the library's entry."""
 
     def __init__(self, model: Backend) -> None:
         self.model = model
@@ -62,6 +67,11 @@ class Lookup:
         """A vector's file, or a recipe: its bundled vector if there is one for this model, else trained once."""
         path = user_path(source)
         in_library = is_in_library(source)
+        if others := dials_named(source):
+            if dial := user_dials.files(self.model.shape.facts()).get(source.casefold()):
+                return Vector.load(dial)
+            if not in_library:
+                raise Error(f"The dial {source!r} is for {Vector.load(others[0]).facts.model}, not {self.model.shape.name}.")
         if not in_library and path.suffix.lower() != ".toml":
             if not path.exists() and not path.suffix[1:2].isalpha():
                 raise Error(f"{source!r} is neither a file nor in the library. {_vector_hint(source)}")
@@ -76,7 +86,11 @@ class Lookup:
         if bundled := self._own(map(Vector.load, recipes.bundled(name))):
             return bundled
         trained = self._cached(name, Recipe.load(name))
-        return Vector.load(trained) if trained.exists() else None
+        try:
+            return Vector.load(trained) if trained.exists() else None
+        except Error:
+            cache.discard(trained)
+            return None
 
     def probe(self, source: str) -> Probe:
         name = source.casefold()
@@ -132,4 +146,4 @@ class Lookup:
             note(f"Training {name} for {self.model.shape.name}, once.")
             train().save(file)
 
-        return load(cache.made(file, make))
+        return cache.loaded(file, make, load)

@@ -9,7 +9,10 @@ def slug(text: str) -> str:
     return "-".join("".join(each if each.isalnum() or each in "_." else " " for each in text.casefold()).split())
 
 
-def candidates(text: str) -> Iterator[str]:
-    """A short name from the text's first words, and then the same with -2, -3 and so on."""
-    stem = slug(" ".join(text.split()[:5]))[:40].strip("-.") or "dial"
-    return (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+def short_name(text: str) -> str:
+    return slug(" ".join(text.split()[:5]))[:40].strip("-.") or "dial"
+
+
+def numbered(name: str) -> Iterator[str]:
+    """The name, and then the same with -2, -3 and so on."""
+    return (f"{name}-{number}" if number > 1 else name for number in count(1))

@@ -8,7 +8,7 @@ ggsteer convert pirate -o pirate.gguf
 
 from argparse import ArgumentParser, Namespace
 
-from ..lookup import Lookup, is_in_library
+from ..lookup import Lookup, dials_named, is_in_library
 from ..vector import Vector
 from . import options
 lazy from ..training.calibration import calibrate
@@ -29,7 +29,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.input, arguments.model)
-    needs_model = arguments.calibrate or options.model_source(arguments) or is_in_library(arguments.input)
+    if len(dials := dials_named(arguments.input)) == 1 and not options.model_source(arguments):
+        arguments.input = str(dials[0])
+    is_name = is_in_library(arguments.input) or dials_named(arguments.input)
+    needs_model = arguments.calibrate or options.model_source(arguments) or is_name
     model = options.load_model(arguments) if needs_model else None
     vector = (Lookup(model).vector if model else Vector.load)(arguments.input, arguments.layer)
     if model:

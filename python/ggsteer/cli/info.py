@@ -16,6 +16,7 @@ lazy from ggsteer_convert.gguf_file import reading
 
 from ..errors import Error
 from ..hub import DEFAULT_MODEL
+from ..lookup import dials_named
 from ..vector import Vector, spell_layers
 from .output import add_json, show, show_json
 lazy from ..reading.probe import Probe
@@ -24,13 +25,16 @@ lazy from .probe import describe
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="or a name from the library, as bundled for the default model")
+    parser.add_argument("file", type=Path, help="or your dial's name, or one from the library, as bundled for the default model")
     add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
     if not arguments.file.exists():
-        arguments.file = _bundled(str(arguments.file).casefold()) or arguments.file
+        name = str(arguments.file).casefold()
+        if len(dials := dials_named(name)) > 1:
+            raise Error(f"Several models have a dial {name!r}. Give one of {', '.join(map(str, dials))}.")
+        arguments.file = dials[0] if dials else _bundled(name) or arguments.file
     kind = gguf_kind(arguments.file)
     if kind in ("model", BAKED) and arguments.file.stat().st_size > 64 * MIB:  # a smaller one is told by its contents
         raise Error(f"{arguments.file} is a {'baked ' * (kind == BAKED)}model, not a vector, probe, lens or adapter.")

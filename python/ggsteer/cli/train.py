@@ -17,7 +17,7 @@ from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
 from ..errors import Error, require_extra
-from ..names import candidates
+from ..names import numbered, short_name
 from ..progress import note
 from ..training.recipes import Recipe
 from ..vector import parse_layers
@@ -92,10 +92,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _output(arguments: Namespace) -> Path:
-    files = (
-        Path(f"{name}.gguf")
-        for name in candidates(arguments.sentence or Path(arguments.recipe or arguments.data or "").stem)
-    )
+    subject = arguments.sentence or Path(arguments.recipe or arguments.data or "").stem
+    files = (Path(f"{name}.gguf") for name in numbered(short_name(subject)))
     return arguments.output or next(file for file in files if not file.exists(follow_symlinks=False))
 
 

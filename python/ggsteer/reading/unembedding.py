@@ -30,7 +30,7 @@ class Unembedding:
     def of(cls, model: Model) -> Unembedding:
         """Checked against the model's own logits."""
         weights, width = model.weights, model.shape.width
-        tensors = Tensors(weights.path)
+        tensors = Tensors(weights.files.paths())
 
         def first(*names: str, otherwise: Array) -> Array:
             return next((found for name in names if (found := tensors.read(name)) is not None), otherwise)

@@ -14,6 +14,7 @@ from ..steering import Steer
 from ..vector import Vector, spell_layers
 from .context import Context, set_native_vector
 from .devices import local_gpus
+from .tensors import shards_of
 from .weights import Weights
 
 
@@ -24,7 +25,7 @@ def _check_open(llm: Any) -> None:
 
 def borrowed_weights(llm: Any) -> Weights:
     _check_open(llm)
-    return Weights(llm.model, Path(llm.model_path), on_device=bool(local_gpus()))
+    return Weights(llm.model, shards_of(Path(llm.model_path)), on_device=bool(local_gpus()))
 
 
 class _Steered:

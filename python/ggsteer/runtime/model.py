@@ -12,7 +12,6 @@ import numpy as np
 from ggsteer_convert import Array
 
 from ..backend import Backend, Branches, Links
-from ..cache import stamp
 from ..errors import Error, require_extra
 from ..prefix_tree import PrefixTree
 from ..sampling import Sampling, with_defaults
@@ -207,7 +206,7 @@ class Model(Backend):
     @property
     def stamp(self) -> tuple[object, ...]:
         """Equal for as long as the model gives the same replies: its file, its context and its adapters."""
-        return stamp([self.weights.path]), self.context_length, *self.adapter_stamps
+        return self.weights.files.stamp, self.context_length, *self.adapter_stamps
 
     @property
     def adapter_stamps(self) -> tuple[object, ...]:

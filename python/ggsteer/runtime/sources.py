@@ -22,7 +22,7 @@ from ..errors import Error
 from ..progress import note
 from . import devices
 from .native import Quiet, ggml
-from .tensors import shard_names
+from .tensors import Tensors, shard_names
 from .weights import Vocabulary, Weights
 
 UNQUANTIZED = ("F32", "F16", "BF16")
@@ -80,6 +80,17 @@ def quantized(original: Path, quantization: str) -> Path:
     return cache.made(path, lambda: _quantize(weights.path, path, quantization))
 
 
+def discard_if_damaged(model: Path) -> bool:
+    """Only a file that the cache holds, and so can make again."""
+    if not model.is_relative_to(cache.path("models")) or not model.is_file():
+        return False
+    with suppress(Error):
+        if Tensors([model]).are_whole:
+            return False
+    cache.discard(model)
+    return True
+
+
 def _is_model(name: str) -> bool:
     return name.endswith(".gguf") and not re.search("mmproj|imatrix", name, re.IGNORECASE)
 
@@ -128,6 +139,7 @@ def _converted(key: str, quantization: str | None, name: str, fetch: Callable[[]
         checkpoint.convert(folder, original, name, lambda model: _check_token_ids(model, folder))
 
     if not path.exists():
+        discard_if_damaged(original)
         cache.made(original, convert)
     return cache.made(path, lambda: _quantize(original, path, quantization))
 

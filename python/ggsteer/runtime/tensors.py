@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -42,10 +43,14 @@ def shard_names(name: str) -> list[str]:
     return [f"{name[: match.start()]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
 
 
+def shards_of(model: Path) -> list[Path]:
+    return list(map(Path, shard_names(str(model))))
+
+
 class Tensors:
-    def __init__(self, model: Path) -> None:
-        self._places: dict[str, tuple[str, int, int, int]] = {}
-        for shard in shard_names(str(model)):
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self._places: dict[str, tuple[Path, int, int, int]] = {}
+        for shard in shards:
             with Quiet() as log:
                 file = function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)(
                     os.fsencode(shard), _InitParams(True)
@@ -61,6 +66,10 @@ class Tensors:
                 name, offset, size, kind = (get(file, index) for get in getters)
                 self._places[name.decode(errors="replace")] = shard, start + offset, size, kind
             function("gguf_free", None, c_void_p)(file)
+
+    @property
+    def are_whole(self) -> bool:
+        return all(offset + size <= shard.stat().st_size for shard, offset, size, _ in self._places.values())
 
     def final_norm(self) -> Array | None:
         name = "output_norm.weight" if "output_norm.weight" in self._places else "token_embd_norm.weight"  # as in LFM2

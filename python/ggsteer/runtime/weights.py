@@ -23,15 +23,17 @@ from ..shape import Shape
 from ..tokenizer import Tokenizer
 from . import devices
 from .adapters import Adapters
+from .model_files import ModelFiles
 from .native import Quiet, ggml
-from .tensors import Tensors, shard_names
+from .tensors import Tensors, shards_of
 
 
 class Weights:
-    def __init__(self, pointer: Any, path: Path, on_device: bool) -> None:
+    def __init__(self, pointer: Any, shards: Sequence[Path], on_device: bool) -> None:
         """Borrows a model that someone else will free."""
         self.pointer = pointer
-        self.path = path.absolute()  # it is read again later, perhaps from another working folder
+        self.path = shards[0].absolute()
+        self.files = ModelFiles(shards)
         self.on_device = on_device
         self.vocabulary = llama_cpp.llama_model_get_vocab(pointer)
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
@@ -41,11 +43,11 @@ class Weights:
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.is_recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(pointer)
         self.shape = Shape(
-            self.field("general.name") or path.stem,
+            self.field("general.name") or self.path.stem,
             self.field("general.architecture") or "",
             llama_cpp.llama_model_n_layer(pointer),
             llama_cpp.llama_model_n_embd(pointer),
-            partial(_final_norm, self.path),
+            partial(_final_norm, self.files),
         )
         self.adapters = Adapters(pointer)
         self.close: Any = lambda: None
@@ -53,14 +55,18 @@ class Weights:
     @classmethod
     def load(
         cls,
-        path: Path,
+        source: Path | Sequence[Path],
         gpu_layers: int = -1,
         rpc: Sequence[str] = (),
         vocabulary_only: bool = False,
         as_stored: bool = False,
     ) -> Weights:
-        """`as_stored` only maps the file, so that every weight is in host memory and in the file's own layout."""
-        shards = [Path(name) for name in shard_names(str(path))]
+        """From any part of a model, or a list of all its parts.
+
+        `as_stored` only maps the file, so that every weight is in host memory and in the file's own layout.
+        """
+        shards = shards_of(source) if isinstance(source, Path) else source
+        path = shards[0]
         for shard in shards:
             check_gguf_magic(shard, "a model")
         ggml()
@@ -75,14 +81,15 @@ class Weights:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         if rpc or as_stored:
             params.devices = ctypes.cast(device_list, ctypes.c_void_p)
+        names = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
         with Quiet() as log:
-            pointer = llama_cpp.llama_model_load_from_file(os.fsencode(shards[0]), params)
+            pointer = llama_cpp.llama_model_load_from_splits(names, len(names), params)
         if not pointer and "'controlvector'" in log.reason:
             raise Error(f"{path} is a control vector, not a model. Give it to --steer.")
         if not pointer:
             raise Error(f"llama.cpp cannot load {path}: {log.reason}.")
-        weights = cls(pointer, shards[0], on_device=bool(chosen))
-        weights.close = weakref.finalize(weights, _free, pointer)
+        weights = cls(pointer, shards, on_device=bool(chosen))
+        weights.close = weakref.finalize(weights, _free, pointer, weights.files)
         return weights
 
     @property
@@ -111,13 +118,14 @@ def _release_mapped(files: Sequence[Path]) -> None:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
-def _free(pointer: Any) -> None:
+def _free(pointer: Any, files: ModelFiles) -> None:
+    files.close()
     with Quiet():
         llama_cpp.llama_model_free(pointer)
 
 
-def _final_norm(path: Path) -> Array | None:
-    return Tensors(path).final_norm()
+def _final_norm(files: ModelFiles) -> Array | None:
+    return Tensors(files.paths()).final_norm()
 
 
 class Vocabulary(Tokenizer):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import user_dials
 from ..errors import Error
 from ..lookup import Lookup
 from ..names import slug
@@ -25,13 +26,16 @@ class Catalogue(Lookup):
     model: Model
 
     def __init__(self, model: Model, vectors: Sequence[str] = (), probes: Sequence[str] = ()) -> None:
-        """The library's vectors that need no training and all its probes, besides those given."""
+        """The user's dials, the library's vectors that need no training and all its probes, besides those given."""
         super().__init__(model)
         self._files = Lookup(model)
         for sources in (vectors, probes):
             if len(set(map(_name, sources))) < len(set(sources)):
                 raise Error(f"Two of these files would have the same name: {', '.join(sources)}.")
         self.vectors = {_name(source): self._files.vector(source) for source in vectors}
+        for name, file in user_dials.files(model.shape.facts()).items():
+            if name not in self.vectors and (dial := user_dials.readable(file)):
+                self.vectors[name] = dial
         for name in recipes.library():
             if name not in self.vectors and (ready := self.ready_vector(name)):
                 self.vectors[name] = ready

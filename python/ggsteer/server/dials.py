@@ -3,9 +3,9 @@
 import threading
 from dataclasses import dataclass, field
 
-from .. import cache, progress
+from .. import progress, user_dials
 from ..errors import Error, collected_warnings
-from ..names import candidates, slug
+from ..names import numbered, short_name, slug
 from ..training.recipes import Recipe, library
 from ..training.trainer import train
 from ..vector import Vector
@@ -32,18 +32,15 @@ class Dials:
         self._thread: threading.Thread | None = None
         self._closing = False
         self.started: dict[str, Dial] = {}
-        # Those of earlier runs, since minutes of training should outlast a restart.
-        self._folder = cache.path("dials", cache.digest((catalogue.model.shape, catalogue.model.shape.identity)))
-        for file in sorted(self._folder.glob("*.gguf")):
-            catalogue.vectors.setdefault(file.stem, Vector.load(file))
 
     def start(self, recipe: Recipe, name: str | None, effort: float) -> Dial:
         if any(dial.status == "training" for dial in self.started.values()):
             raise Refusal(429, "Another dial is being trained. Try again when it is done.", code="training_busy")
-        if max(len(self.started), len(list(self._folder.glob("*.gguf")))) >= MOST_DIALS:
-            raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. Delete some from ggsteer's cache.")
-        names = candidates(slug(name) if name else recipe.sentence)
-        taken = {*self._catalogue.vectors, *(each for each in library() if Recipe.load(each) != recipe)}
+        kept = user_dials.files(self._catalogue.model.shape.facts())
+        if max(len(self.started), len(kept)) >= MOST_DIALS:
+            raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. `ggsteer list` shows where they are.")
+        names = numbered(short_name(slug(name) if name else recipe.sentence))
+        taken = {*self._catalogue.vectors, *kept, *(each for each in library() if Recipe.load(each) != recipe)}
         dial = Dial(next(each for each in names if each not in taken), recipe.sentence)
         self.started[dial.name] = dial
         self._thread = threading.Thread(target=self._train, args=(dial, recipe, effort), name="dial")
@@ -65,8 +62,7 @@ class Dials:
         collected_warnings.set(dial.notes)
         try:
             vector = train(self._catalogue.model, recipe, effort=effort)
-            file = self._folder / f"{dial.name}.gguf"
-            cache.made(file, lambda: vector.save(file))
+            user_dials.save(vector, dial.name)
             self._catalogue.vectors = {**self._catalogue.vectors, dial.name: vector}
             dial.status = "ready"
         except Exception as fault:  # the client is waiting to hear how it ended

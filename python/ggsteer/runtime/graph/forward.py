@@ -38,9 +38,11 @@ class GraphForward(Differentiable):
     def __init__(self, model: Backend, loaded: Weights, device: str | None) -> None:
         chosen = choose_device(None if device == "auto" else device)
         super().__init__(model.shape, model.context_length, loaded.vocabulary_size, chosen)
-        self._weights = Weights.load(loaded.path, as_stored=True)
+        self._weights = Weights.load(loaded.files.paths(), as_stored=True)
         self._lora = list(loaded.adapters.chosen)
         self._weights.adapters.choose(self._lora)
+        if self._weights.adapters.scales != loaded.adapters.scales:
+            raise Error("An adapter's file has changed since the model loaded it. Give it to `adapt` again.")
         self._shares_prefixes = not loaded.is_recurrent
         self._recordings: dict[object, tuple[Graph, Tensor]] = {}
         self.parameters: dict[str, Tensor] = {}
