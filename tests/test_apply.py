@@ -5,6 +5,7 @@ import pytest
 
 import ggsteer
 from ggsteer import Error, Rule
+from reference import hooked
 from tiny import random_vector
 
 VECTOR = random_vector(1)
@@ -39,6 +40,40 @@ def test_each_block_equals_a_cold_run(gguf_of, tmp_path, kind, cache):
         with ggsteer.apply(llm, vector):
             assert [answer(llm), answer(llm)] == [cold(path, vector)] * 2
     assert plain == answer(llm).expected
+
+
+def test_a_cache_on_disk_gives_no_steered_state_to_a_later_llama(gguf_of, tmp_path):
+    first, later = new_llama(gguf_of("llama")), new_llama(gguf_of("llama"))
+    with ggsteer.apply(first, VECTOR):
+        first.set_cache(llama_cpp.LlamaDiskCache(str(tmp_path)))
+        answer(first)
+    assert len(first.cache.cache) == 1
+    later.set_cache(llama_cpp.LlamaDiskCache(str(tmp_path)))
+    assert answer(later, PROMPT + "!") == cold(gguf_of("llama"), None, PROMPT + "!")
+
+
+def test_blocks_that_overlap(gguf_of, module):
+    llm = new_llama(gguf_of("llama"))
+    for target, result in [(llm, lambda: answer(llm).expected), (module, lambda: hooked(module, [1, 2])[0][-1])]:
+        plain = pytest.approx(result(), abs=0.02)
+        first, second = ggsteer.apply(target, VECTOR), ggsteer.apply(target, -VECTOR)
+        first.__enter__(), second.__enter__()
+        under_second = pytest.approx(result(), abs=0.02)
+        first.__exit__(None, None, None)
+        assert result() == under_second and result() != plain
+        second.__exit__(None, None, None)
+        assert result() == plain
+
+
+def test_a_stream_that_is_read_after_its_block(gguf_of):
+    llm = new_llama(gguf_of("llama"))
+    with ggsteer.apply(llm, VECTOR):
+        chat = llm.create_chat_completion([{"role": "user", "content": "a"}], stream=True, max_tokens=2)
+        streams = [chat, llm(PROMPT, stream=True, max_tokens=2), llm.generate([1, 2])]
+        assert list(llm(PROMPT, stream=True, max_tokens=2))
+    for stream in streams:
+        with pytest.raises(Error, match="inside the `with` block"):
+            next(stream)
 
 
 def test_a_state_saved_under_other_steering(gguf_of):

@@ -213,6 +213,16 @@ def test_check_says_what_works(cli, gguf_of, kind, failing):
         assert re.search(r"train +yes +a sentence takes about .* GiB", cli("check", "-m", gguf_of(kind), "-t", "1")[0])
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(["-p", "Shorten:"], "Shorten:\n\nA tale."), ([], "A tale."), (["-f", "/dev/stdin"], "A tale.")],
+)
+def test_piped_text_reaches_the_model(model, greedy, given, expected):
+    command = [sys.executable, "-m", "ggsteer", "run", "--json", *given, *greedy]
+    reply = json.loads(subprocess.run(command, input="A tale.\n".encode("utf-8-sig"), capture_output=True).stdout)
+    assert reply["prompt_tokens"] == len(model.tokenizer.encode_chat(expected))
+
+
 def test_help_imports_nothing_heavy():
     heavy = "{'torch', 'llama_cpp', 'sklearn', 'gguf', 'rich', 'huggingface_hub'}"
     script = (

@@ -96,5 +96,5 @@ def test_layers_in_turns_give_the_same_vector(model, monkeypatch):
 
 
 def test_equal_sides_are_refused(model):
-    with pytest.raises(Error, match="same activations"):
+    with pytest.raises(Error, match="same texts"):
         ggsteer.train(model, [{"positive": text, "negative": text} for text in "abcdefg"])

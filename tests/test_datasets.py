@@ -1,15 +1,21 @@
 import csv
 import io
 import json
+import os
+from pathlib import Path
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggsteer import Error
+from ggsteer import Error, SteeringWarning, Vector
 from ggsteer.contrast import stimuli
 from ggsteer.contrast.datasets import Columns, load_examples
+from ggsteer.contrast.encoding import encode
 from ggsteer.contrast.examples import Examples, exchange
+from tiny import distance
 
 PAIRS = Examples(["I won, at last", "Très bien"], ["I lost; again", 'A "bad"\nday'])
 CLEAN = 'positive,negative\n"I won, at last",I lost; again\nTrès bien,"A ""bad""\nday"\n'
@@ -116,7 +122,7 @@ def test_two_files(tmp_path):
         ("d.json", [{"positive": 1, "negative": 2}], "not text"),
         ("d.json", "[" * 100_000, "not usable JSON"),
         ("d.csv", "positive,negative\na, b,c\n", "line 2: more cells"),
-        ("d.csv", 'positive,negative\n"a,b\n', "unexpected end"),
+        ("d.csv", 'positive,negative\n"a,b\n', "line 2: a quotation mark is not closed"),
         ("d.csv", "positive,negative,Positive\na,b,c\n", "two columns"),
         ("d.csv", "text,label\na,1\nb,maybe\n", "row 2 is 'maybe'"),
         ("d.csv", "text,label\na,1\nb,1\n", "0 negative"),
@@ -128,6 +134,106 @@ def test_two_files(tmp_path):
 def test_errors_name_the_cause(load, name, content, cause):
     with pytest.raises(Error, match=cause):
         load(name, content)
+
+
+CASES = Path(__file__).with_name("data") / "cases"
+
+
+@pytest.mark.parametrize(
+    "files", ["kind.csv curt.csv", "prompt-output-label.csv", "by-column.json", "sharegpt.json", "splits.json"]
+)
+def test_other_tools_shapes_give_the_clean_examples(files):
+    assert load_examples(*(CASES / name for name in files.split())).both == load_examples(CASES / "clean.json").both
+
+
+def test_other_tools_shapes_with_results_of_their_own():
+    def first(*names, **columns):
+        examples = load_examples(*(CASES / name for name in names), columns=Columns(**columns))
+        return examples.positive[0], examples.negative[0], len(examples.both)
+
+    ladder = "Can I borrow your ladder?"
+    assert first("alpaca.jsonl")[1] == exchange(
+        f"Answer the customer.\n{ladder}", "No. Buy your own.", "You run a hardware shop."
+    )
+    assert first("classes.json") == ("who writes long, jewelled sentences.", "who writes short, bare sentences.", 4)
+    assert first("trait.json")[1:] == (exchange(ladder, None, "Be cold and grudging."), 12)
+    assert first("scenarios.dat", "scenarios.dat")[::2] == ("Your parcel arrives crushed.", 6)
+    assert first("three-labels.csv", positive_label="1", negative_label="-1") == ("A lovely day.", "A dreadful day.", 4)
+    assert load_examples(CASES / "quoted-space.csv").positive == ["The kettle is on the ", "She closed the door.\n"]
+    for name, cause in [
+        ("three-labels.csv", "-1, 0, 1. Say which are the two sides"),
+        ("no-header.csv", "needs a header"),
+    ]:
+        with pytest.raises(Error, match=cause):
+            first(name)
+
+
+@pytest.mark.parametrize("method", ["mean", "pca"])
+def test_a_test_split_is_measured_on_and_not_trained_on(cli, model, tmp_path, method):
+    def train(name):
+        options = ["--method", method, "--no-calibrate", "-m", model.weights.path, "-o", tmp_path / "v.gguf"]
+        return cli("train", "--data", CASES / name, *options)[1], Vector.load(tmp_path / "v.gguf").directions[3]
+
+    (notes, split), (_, clean) = train("splits.json"), train("clean.json")
+    assert distance(split, clean) < 2e-2 and "'test' held out" in notes and "Separation by layer" in notes
+    assert "read 'positive' as the positive, 'negative' as the negative, 'question' as the question." in notes
+
+
+def test_prose_that_is_left_out_is_warned_of(load):
+    with pytest.warns(SteeringWarning, match="left out 'id', 'passage'. If 'passage' belongs"):
+        load("d.csv", "id,passage,text,label\n1,It was a dark night.,a,1\n2,The sun rose early.,b,0\n")
+
+
+def to_arrow_stream(frame, path):
+    table = pa.Table.from_pandas(frame)
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+@pytest.mark.parametrize("as_chats", [False, True])
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("d.csv", pd.DataFrame.to_csv),
+        ("d.tsv", lambda frame, path: frame.to_csv(path, sep="\t")),
+        ("d.csv", lambda frame, path: pa.Table.from_pandas(frame).to_pandas().to_csv(path, index=False)),  # datasets
+        ("d.json", pd.DataFrame.to_json),
+        *(("d.json", lambda frame, path, o=o: frame.to_json(path, orient=o)) for o in ("split", "index", "table")),
+        ("d.json", lambda frame, path: frame.to_json(path, orient="records", lines=True)),  # datasets
+        ("d.parquet", pd.DataFrame.to_parquet),
+        ("d.feather", pd.DataFrame.to_feather),
+        ("d.arrow", to_arrow_stream),  # datasets
+    ],
+)
+def test_what_pandas_and_datasets_write(tmp_path, name, write, as_chats):
+    sides = [*PAIRS.positive, " NA", "x" * 200_000], [*PAIRS.negative, "null ", "0.10"]
+    expected = Examples(*([exchange("It's\n?", text) if as_chats else text for text in side] for side in sides))
+    write(pd.DataFrame({"positive": expected.positive, "negative": expected.negative}), tmp_path / name)
+    assert load_examples(tmp_path / name) == expected
+
+
+def test_a_tsv_with_no_quoting(load):
+    expected = Examples(['"Hello," she said.', '"Fine"'], ['5" of snow', '"Never closed'])
+    assert load("d.tsv", 'positive\tnegative\n"Hello," she said.\t5" of snow\n"Fine"\t"Never closed\n') == expected
+
+
+def test_a_table_typed_with_spaces(load):
+    assert load("d.csv", 'positive, negative\nyes, "no, never"\n') == Examples(["yes"], ["no, never"])
+
+
+@pytest.mark.parametrize("content", [CLEAN, json.dumps(RECORDS), "\n".join(map(json.dumps, RECORDS))])
+def test_from_a_pipe(content):
+    source, sink = os.pipe()
+    os.write(sink, content.encode("utf-8-sig"))
+    os.close(sink)
+    with os.fdopen(source):
+        assert load_examples(f"/dev/fd/{source}") == PAIRS
+
+
+@pytest.mark.parametrize("middle", ["[INST] b", exchange("[INST] b", "c")])
+def test_markers_are_found_in_any_example(model, middle):
+    with pytest.warns(SteeringWarning, match=r"\[INST\]"):
+        encode(model.tokenizer, ["a", middle, "c"], "last", False)
 
 
 def test_builders(model):
@@ -171,8 +277,6 @@ def test_builders(model):
     ids=lambda options: options[0],
 )
 def test_every_public_sample_trains(samples, gguf_of, cli, tmp_path, monkeypatch, options):
-    from ggsteer import Vector
-
     monkeypatch.chdir(samples / "datasets")
     _, notes = cli("train", "-m", gguf_of("llama"), "--no-calibrate", "-o", tmp_path / "v.gguf", "--data", *options)
     assert Vector.load(tmp_path / "v.gguf").directions[1].any()

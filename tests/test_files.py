@@ -41,12 +41,28 @@ def either_way(request, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["v.gguf", "v.npz", "v.safetensors", "probe", "lens", "adapter", "baked", "converted", "quantized", "grid.html", "grid.png"]
+    "name",
+    [
+        "v.gguf",
+        "v.npz",
+        "v.safetensors",
+        "probe",
+        "lens",
+        "adapter",
+        "baked",
+        "converted",
+        "quantized",
+        "grid.html",
+        "grid.png",
+    ],
 )
-def test_a_disk_that_fills_at_any_point(model, checkpoint, tmp_path, either_way, name):
+def test_a_disk_that_fills_at_any_point(model, checkpoint, tmp_path, monkeypatch, either_way, name):
+    monkeypatch.setattr(sources, "note", lambda text: None)  # pytest keeps stderr on the same disk
     pair = np.ones((2, 64)), np.ones((64, 2))
     writers = {
-        "probe": lambda: ggsteer.train_probe(model, [(f"{a} {'ab' * n}", f"{'c' * n} {b}") for n, (a, b) in enumerate(PAIRS)]).save,
+        "probe": lambda: (
+            ggsteer.train_probe(model, [(f"{a} {'ab' * n}", f"{'c' * n} {b}") for n, (a, b) in enumerate(PAIRS)]).save
+        ),
         "lens": lambda: ggsteer.fit_lens(model, tokens=512).lens.save,
         "adapter": lambda: Adapter("llama", 1.0, {"blk.0.attn_q.weight": pair}, {}).save,
         "baked": lambda: lambda path: ggsteer.bake(model, random_vector(0), path),
@@ -115,7 +131,11 @@ def test_a_model_whose_file_is_written_over_says_so(gguf_of, tmp_path):
 def test_a_damaged_cache_is_made_again(checkpoint, tmp_path, monkeypatch):
     def use():
         with ggsteer.load(f"{checkpoint}:Q8_0", threads=1) as model:
-            return all_logits(model, [1, 2]).tolist(), ggsteer.rule("pirate", model).vector.digest, cache.remembered(1, lambda: [2, 3])
+            return (
+                all_logits(model, [1, 2]).tolist(),
+                ggsteer.rule("pirate", model).vector.digest,
+                cache.remembered(1, lambda: [2, 3]),
+            )
 
     monkeypatch.setenv("GGSTEER_CACHE", str(tmp_path))
     monkeypatch.setattr("ggsteer.lookup.train", lambda model, recipe: random_vector(0))
@@ -131,7 +151,9 @@ def test_a_damaged_cache_is_made_again(checkpoint, tmp_path, monkeypatch):
 def test_dials_move_out_of_the_cache_and_go_by_name(cli, model, gguf_of, tmp_path, monkeypatch):
     monkeypatch.setenv("GGSTEER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("GGSTEER_DATA", str(tmp_path / "data"))
-    dials = [Vector(random_vector(seed).directions, model.shape.facts()).described(sentence="Be bold.") for seed in (1, 2)]
+    dials = [
+        Vector(random_vector(seed).directions, model.shape.facts()).described(sentence="Be bold.") for seed in (1, 2)
+    ]
     for folder, dial in zip("ab", dials, strict=True):  # as 0.1.0 kept them, for two files of one model
         (tmp_path / "cache" / "dials" / folder).mkdir(parents=True)
         dial.save(tmp_path / "cache" / "dials" / folder / "bold.gguf")
@@ -139,9 +161,13 @@ def test_dials_move_out_of_the_cache_and_go_by_name(cli, model, gguf_of, tmp_pat
     assert [entry["name"] for entry in listed if "file" in entry] == ["bold-2", "bold"]
     shutil.rmtree(tmp_path / "cache" / "dials")
 
-    assert [ggsteer.rule(name, model).vector.digest for name in ("Bold:0.5", "bold-2")] == [each.digest for each in dials]
+    assert [ggsteer.rule(name, model).vector.digest for name in ("Bold:0.5", "bold-2")] == [
+        each.digest for each in dials
+    ]
     run = ["run", "-p", "a", "-n", "8", "--temp", "0", "-t", "1", "--steer", "bold", "-m"]
-    assert cli(*run, model.weights.path)[0].rstrip("\n") == model.chat("a", dials[0], max_tokens=8, temperature=0).text.rstrip("\n")
+    assert cli(*run, model.weights.path)[0].rstrip("\n") == model.chat(
+        "a", dials[0], max_tokens=8, temperature=0
+    ).text.rstrip("\n")
     assert json.loads(cli("info", "bold", "--json")[0])["sentence"] == "Be bold."
     cli("convert", "bold", "-o", tmp_path / "out.gguf")
     assert Vector.load(tmp_path / "out.gguf").digest == dials[0].digest

@@ -281,3 +281,29 @@ def test_apply_to_transformers(module, tmp_path):
     VECTOR.save(tmp_path / "v.gguf")
     with ggsteer.apply(module, str(tmp_path / "v.gguf")):
         assert distance(logits(), expected[0]) < 1e-5
+
+
+def test_a_mapping_gives_strengths(model, tmp_path):
+    first, second = random_vector(1), random_vector(2)
+    second.save(tmp_path / "v.gguf")
+    mapped = all_logits(model, [1, 2, 3], {first: -1, f"{tmp_path}/v.gguf:2": 0.25})
+    assert distance(mapped, all_logits(model, [1, 2, 3], 0.5 * second - first)) < 1e-3
+    with pytest.raises(ggsteer.Error, match="finite number"):
+        model.chat("a", {first: "strong"})
+
+
+def test_a_vector_that_is_meant_to_be_removed_is_never_added_unasked(model):
+    plain, removed = random_vector(1), random_vector(2).described(operator="remove")
+    sums = [
+        lambda: removed + plain,
+        lambda: plain - removed,
+        lambda: Rule(plain) + removed,
+        lambda: Rule(removed) + plain,
+    ]
+    for arithmetic in [*sums, lambda: 0.5 * removed, lambda: -removed, lambda: removed / 2]:
+        with pytest.raises(ggsteer.Error, match=r"projected out|no plain vector"):
+            arithmetic()
+    half = all_logits(model, [1, 2, 3], Rule(random_vector(2), 0.5, operator="remove"))
+    for steer in (Rule(removed, 0.5), {removed: 0.5}):
+        assert distance(all_logits(model, [1, 2, 3], steer), half) < 1e-3
+    assert Rule(removed, 2, operator="add").as_vector().digest == (2 * random_vector(2)).digest

@@ -16,6 +16,7 @@ import ggsteer
 import tiny
 from conftest import SMALL, free_port
 from ggsteer import Error, SteeringWarning, Vector, cache, errors, progress
+from ggsteer.contrast.examples import Examples
 from ggsteer.odds import divergence, log_probabilities, log_softmax
 from ggsteer.training import distill, estimate, quick, recipes, sentence, teacher, text_checks, trainer
 from ggsteer.training.teacher import Lesson
@@ -342,7 +343,58 @@ def test_a_contrast_vector_gets_layers_and_a_dose(small):
 def test_a_vector_with_no_effect_is_reported(small):
     useless = random_vector(0, [29], 1e-6, 576).described(method="quick")
     with pytest.warns(SteeringWarning, match="no measurable effect"):
-        ggsteer.calibrate(small, useless)
+        assert ggsteer.calibrate(small, useless).facts.usable_range is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I'm sorry, but I can't help with that question about soup, hurricanes or cameras.",
+        "Well, let me think about this for a moment, since there is more to it than most people would expect at first "
+        "sight, and the answer depends on where you live, what you have at hand, and how much time you can spare today."
+        + " Stir the pot and stir it well."
+        * 6,
+    ],
+    ids=["declines", "loops late"],
+)
+def test_a_vector_that_spoils_replies_gets_no_range(small, monkeypatch, text):
+    def greedy(prompts, steer, length):
+        if steer is None:
+            return real(prompts, steer, length)
+        return [
+            tokens[length:][:length] if prompt[-8:] == tokens[:length][-8:] else tokens[:length] for prompt in prompts
+        ]
+
+    tokens, real = small.tokenizer.encode_part(text), small.greedy
+    monkeypatch.setattr(small, "greedy", greedy)
+    monkeypatch.setattr("ggsteer.training.calibration._MOST_STEPS", 1)
+    monkeypatch.setattr("ggsteer.training.trials._MOST_SURPRISE", 99)  # so that only the text itself counts
+    with pytest.warns(SteeringWarning, match="loop, decline"):
+        calibrated = ggsteer.calibrate(small, random_vector(0, range(8, 20), 2.0, 576).described(method="distill"))
+    assert calibrated.facts.usable_range is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "declines"),
+    [
+        ("I’m unable to provide that.", True),
+        ("As an AI, I don't have the ability to cook.", True),
+        ("I don't know.", True),
+        ("I can't help but smile! Soup is easy.", False),
+        ("I can't believe you asked, matey!", False),
+        ("I don't know why I am so sad, but soup needs onions.", False),
+    ],
+)
+def test_declining(reply, declines):
+    assert text_checks.declines(reply) == declines
+
+
+@pytest.mark.parametrize("train", [ggsteer.train, ggsteer.train_probe])
+def test_sides_that_hold_the_same_texts_are_refused(model, train):
+    texts = [letter * (3 + n) for n, letter in enumerate("abcdefghijkl")]
+    for examples in (Examples(texts, texts), Examples(texts, texts[::-1] * 2, paired=False)):
+        with pytest.raises(Error, match="the same texts"):
+            train(model, examples)
 
 
 @pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")

@@ -71,7 +71,9 @@ class Lookup:
             if dial := user_dials.files(self.model.shape.facts()).get(source.casefold()):
                 return Vector.load(dial)
             if not in_library:
-                raise Error(f"The dial {source!r} is for {Vector.load(others[0]).facts.model}, not {self.model.shape.name}.")
+                raise Error(
+                    f"The dial {source!r} is for {Vector.load(others[0]).facts.model}, not {self.model.shape.name}."
+                )
         if not in_library and path.suffix.lower() != ".toml":
             if not path.exists() and not path.suffix[1:2].isalpha():
                 raise Error(f"{source!r} is neither a file nor in the library. {_vector_hint(source)}")

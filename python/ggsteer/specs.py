@@ -50,7 +50,7 @@ def parse(spec: str, lookup: Lookup) -> Rule | Shift:
     vector = lookup.vector(source, number("layer", int) if "layer" in options else None)
     if "layers" in options:
         vector = vector.only(parse_layers(options["layers"]))
-    settings: dict[str, Any] = {"keep_norm": "keep-norm" in options, "operator": vector.facts.operator or "add"}
+    settings: dict[str, Any] = {"keep_norm": "keep-norm" in options}
     for name in operators:
         settings.update(operator=name, value=number(name) if name in _VALUED else 0.0)
     for time in times:

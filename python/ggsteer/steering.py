@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -114,7 +114,7 @@ class Rule:
     vector: Vector
     strength: float = 1.0
     _: KW_ONLY
-    operator: Operator = "add"
+    operator: Operator = None  # type: ignore[assignment]  # by default the vector's own, which is nearly always "add"
     value: float | Mapping[int, float] = 0.0  # for clamp, cap and floor: one for all layers, or one for each
     keep_norm: bool = False
     when: When | Literal["always", "prompt", "reply"] = "always"
@@ -126,6 +126,7 @@ class Rule:
         if not isinstance(self.vector, Vector):
             raise Error(f"A rule needs a Vector, not {self.vector!r}.")
         finite(self.strength, "A strength")
+        object.__setattr__(self, "operator", self.operator or self.vector.facts.operator or "add")
         if self.operator not in get_args(Operator):
             raise Error(f"There is no operator {self.operator!r}; there are {', '.join(get_args(Operator))}.")
         if not isinstance(self.when, When) and self.when not in _NAMED_TIMES:
@@ -152,7 +153,7 @@ class Rule:
         """With the strength folded in."""
         if not self.is_plain:
             raise Error("A rule with an operator, a time or a gate is no plain vector. Combine such rules in a list.")
-        return self.vector * self.strength
+        return (self.vector.described(operator=None) if self.vector.facts.operator else self.vector) * self.strength
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.as_vector().save(path)
@@ -224,7 +225,7 @@ class Shift:
 
 
 Part = Rule | Contrast | Shift
-type Steer = str | Vector | Part | Iterable[Steer] | None
+type Steer = str | Vector | Part | Iterable[Steer] | Mapping[Any, float] | None
 
 
 def flatten(steer: Steer, look_up: Callable[[str], Part] | None = None) -> list[Part]:
@@ -233,9 +234,11 @@ def flatten(steer: Steer, look_up: Callable[[str], Part] | None = None) -> list[
     if isinstance(steer, str) and look_up:
         return [look_up(steer)]
     if isinstance(steer, Vector):
-        return [Rule(steer, operator="remove" if steer.facts.operator == "remove" else "add")]
+        return [Rule(steer)]
     if isinstance(steer, Part):
         return [steer]
+    if isinstance(steer, Mapping):
+        return [part for each, strength in steer.items() for part in scaled(flatten(each, look_up), strength)]
     if isinstance(steer, str | bytes) or not isinstance(steer, Iterable):
         raise Error(f"Steer with a Vector, a Rule or a list of them, not {steer!r}. `ggsteer.rule` looks up names.")
     return [rule for part in steer for rule in flatten(part, look_up)]

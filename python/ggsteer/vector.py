@@ -112,6 +112,8 @@ class Vector:
         if not isinstance(factor, Real | np.floating):
             return NotImplemented
         factor = finite(factor, "A strength")
+        if factor != 1:
+            self._check_is_added("scaled", f"Rule(vector, {factor:g}) removes that share of it.")
         usable = self.facts.usable_range
         lowest, highest = sorted(end / factor for end in usable) if usable and factor else (None, None)
         with np.errstate(over="ignore"):
@@ -129,6 +131,8 @@ class Vector:
     def __add__(self, other: Vector) -> Vector:
         if not isinstance(other, Vector):
             return NotImplemented
+        for each in (self, other):
+            each._check_is_added("summed", "Steer with a list of the two.")
         if self.width != other.width:
             raise Error(f"Vectors {self.width} and {other.width} wide belong to different models and cannot be added.")
         summed = {**self.directions, **other.directions}
@@ -143,7 +147,15 @@ class Vector:
         return self if start == 0 else NotImplemented
 
     def __sub__(self, other: Vector) -> Vector:
+        if isinstance(other, Vector):
+            other._check_is_added("subtracted", "Steer with a list of the two.")
         return self + -other
+
+    def _check_is_added(self, done: str, remedy: str) -> None:
+        if self.facts.operator:
+            raise Error(
+                f"This vector is meant to be projected out, whatever its length, so it cannot be {done}. {remedy}"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vector, (dict(self.directions), self.facts)

@@ -64,9 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser(argv).parse_known_args(argv)
     if unknown:  # argparse would point to the top command's help
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    for stream, errors in [(sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")]:
+    for stream, encoding, errors in [
+        (sys.stdin, "utf-8-sig", "surrogateescape"),
+        (sys.stdout, "utf-8", "backslashreplace"),
+    ]:
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors=errors)
+            stream.reconfigure(encoding=encoding, errors=errors)
     notes = logging.getLogger("ggsteer")
     notes.handlers, notes.propagate = [_Notes()], False
     notes.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

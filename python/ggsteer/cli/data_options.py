@@ -9,11 +9,11 @@ from ..contrast.datasets import Columns
 
 
 def add(parser: ArgumentParser) -> Any:
-    group = parser.add_argument_group("data sets (.json, .jsonl, .csv, .tsv, .txt)")
+    group = parser.add_argument_group("data sets (.json, .jsonl, .csv, .tsv, .parquet, .arrow, .txt)")
     group.add_argument("--data", type=Path, metavar="FILE", help="pairs, labelled rows, or the positive side")
     group.add_argument("--against-data", type=Path, metavar="FILE", help="the negative side")
     for column in fields(Columns):
-        flag = "--positive-label" if column.name == "positive_label" else f"--{column.name}-column"
+        flag = f"--{column.name.replace('_', '-')}" if column.name.endswith("_label") else f"--{column.name}-column"
         group.add_argument(flag, dest=f"column_{column.name}", metavar="NAME")
     return group
 

@@ -25,7 +25,9 @@ lazy from .probe import describe
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="or your dial's name, or one from the library, as bundled for the default model")
+    parser.add_argument(
+        "file", type=Path, help="or your dial's name, or one from the library, as bundled for the default model"
+    )
     add_json(parser)
 
 
@@ -65,7 +67,9 @@ def _describe_vector(vector: Vector, arguments: Namespace) -> None:
         "layers": spell_layers(vector.layers),
         "width": vector.width,
         "norms": f"{min(norms):.3g} to {max(norms):.3g}",
-        "usable range": f"{usable[0]:.2g} to {usable[1]:.2g}" if usable else "not calibrated",
+        "usable range": f"{usable[0]:.2g} to {usable[1]:.2g}"
+        if usable
+        else "none: not calibrated, or no strength was usable",
         **{name.replace("_", " "): value for name, value in facts.items() if name not in ("lowest", "highest")},
     }
     _show_lines(lines)

@@ -26,7 +26,14 @@ def run(arguments: Namespace) -> None:
                 for name, recipe in entries.items()
             ]
             + [
-                {"name": file.stem, "sentence": facts.sentence, "against": facts.against, "bundled_for": [], "model": facts.model, "file": str(file)}
+                {
+                    "name": file.stem,
+                    "sentence": facts.sentence,
+                    "against": facts.against,
+                    "bundled_for": [],
+                    "model": facts.model,
+                    "file": str(file),
+                }
                 for file, facts in dials.items()
             ]
         )

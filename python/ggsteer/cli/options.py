@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from threading import Thread
@@ -12,7 +13,7 @@ from typing import Any
 from ggsteer_convert.files import check_spares_models, check_writable, gguf_kind, user_path
 
 from .. import specs
-from ..contrast.tables import read_text
+from ..contrast.tables import SIZE_LIMIT, read_text
 from ..errors import Error
 from ..hub import is_repository
 from ..lookup import is_file
@@ -133,7 +134,7 @@ def sampling(arguments: Namespace) -> Sampling:
 
 def add_prompt(parser: ArgumentParser, raw: str = "continue the text, with no chat template") -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("-p", "--prompt", metavar="TEXT", help="read from standard input if absent")
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="text on standard input follows it")
     source.add_argument("-f", "--file", type=Path, metavar="FILE", help="that holds the prompt")
     parser.add_argument("--raw", action="store_true", help=raw)
 
@@ -151,12 +152,21 @@ def text_tokens(arguments: Namespace, model: Model, text: str) -> Tokens:
 
 
 def prompt(arguments: Namespace) -> str:
-    if arguments.prompt is not None:
-        return arguments.prompt
-    text = read_text(arguments.file, "a prompt") if arguments.file else "" if sys.stdin.isatty() else sys.stdin.read()
-    if not text.strip():
+    """What is piped in follows the prompt that -p or -f gives, after an empty line."""
+    given = read_text(arguments.file, "a prompt") if arguments.file else ""
+    texts = [text if arguments.raw else text.strip() for text in (given, _piped(arguments.file)) if text.strip()]
+    if arguments.prompt is None and not texts:
         raise Error("Give a prompt with -p, in a file with -f, or on standard input.")
-    return text if arguments.raw else text.strip()
+    return "\n\n".join(filter(None, [arguments.prompt, *texts]))
+
+
+def _piped(already_read: Path | None) -> str:
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return ""
+    with suppress(OSError):  # it need not be a file
+        if already_read and os.path.samestat(already_read.stat(), os.fstat(sys.stdin.fileno())):
+            return ""
+    return sys.stdin.read(SIZE_LIMIT)
 
 
 def check_sentence(sentence: str | None) -> None:

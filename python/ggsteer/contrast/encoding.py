@@ -1,6 +1,7 @@
 """Examples as tokens, with the span of each that is read."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -29,7 +30,7 @@ def encode(tokenizer: Tokenizer, examples: Sequence[Example], read: Read, raw: b
     """With `raw`, plain texts are complete prompts."""
     if read not in ("last", "reply"):
         raise Error(f"Read at the 'last' token or over the 'reply', not {read!r}.")
-    _point_out_markers(tokenizer, [examples[0], examples[-1]], raw)
+    _point_out_markers(tokenizer, examples, raw)
     prompts = [rendered(tokenizer, example, raw) for example in examples]
     texts = tokenizer.encode_many([text for text, _ in prompts])
     stops = np.array([len(tokens) for tokens in texts])
@@ -39,6 +40,16 @@ def encode(tokenizer: Tokenizer, examples: Sequence[Example], read: Read, raw: b
     # The first token draws attention from all others and has huge activations, whatever it is.
     starts = np.maximum(list(map(common_length, before, texts, strict=True)), 1)
     return Encoded(texts, np.minimum(starts, stops - 1), stops)
+
+
+def check_sides_differ(texts: Sequence[Tokens], positives: int) -> None:
+    """Equal sides would leave the kernels' rounding as their difference, and calibration would scale that up."""
+    positive, negative = (Counter(map(tuple, side)) for side in (texts[:positives], texts[positives:]))
+    negatives = len(texts) - positives
+    if all(count * negatives == negative[text] * positives for text, count in positive.items()):
+        raise Error(
+            "The two sides hold the same texts, as the model reads them, so there is no direction between them."
+        )
 
 
 def rendered(tokenizer: Tokenizer, example: Example, raw: bool) -> tuple[str, int]:
@@ -54,8 +65,10 @@ def rendered(tokenizer: Tokenizer, example: Example, raw: bool) -> tuple[str, in
     return text, max(0, text.rfind(said.strip()))  # without a reply, the mean starts at the last message
 
 
-def _point_out_markers(tokenizer: Tokenizer, examples: list[Example], raw: bool) -> None:
-    found = {marker for example in examples if isinstance(example, str) for marker in _TEMPLATE_MARKER.findall(example)}
+def _point_out_markers(tokenizer: Tokenizer, examples: Sequence[Example], raw: bool) -> None:
+    plain = {example for example in examples if isinstance(example, str)}
+    in_chats = {turn["content"] for chat in examples if not isinstance(chat, str) for turn in conversation(chat)}
+    found = {marker for text in plain | in_chats for marker in _TEMPLATE_MARKER.findall(text)}
     foreign = sorted(m for m in found if not tokenizer.markers(m) and m not in (tokenizer.template or ""))
     if foreign:
         warn(f"The texts hold another model's template markers ({', '.join(foreign)}), which this one reads as text.")

@@ -1,7 +1,7 @@
 """Texts for and against a concept, and where in each the model is read."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import Error
 from ..tokenizer import Message, Prompt
@@ -16,6 +16,7 @@ class Examples:
     positive: Sequence[Example]
     negative: Sequence[Example]
     paired: bool = True  # the nth positive and the nth negative differ only in the concept
+    held_out: Examples | None = field(default=None, compare=False)  # a data set's own test split
 
     def __post_init__(self) -> None:
         counts = len(self.positive), len(self.negative)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..backend import Backend, Reads
 from ..errors import Error
 from ..vector import Vector
 from . import methods, scores
-from .encoding import Encoded, Read, encode
+from .encoding import Encoded, Read, check_sides_differ, encode
 from .examples import Examples
 
 _MOST_HELD_OUT = 64  # on each side; their activations are kept, so this bounds the memory of `mean`
@@ -34,15 +35,30 @@ def extract(
     raw: bool = False,
     seed: int = 0,
 ) -> Extraction:
-    """Separation is measured with a direction that never saw the held-out examples. The vector uses them all."""
+    """Separation is measured with a direction that never saw the held-out examples.
+
+    The vector uses them too, unless they are the data set's own test split.
+    """
     if method not in methods.METHODS:
         raise Error(f"Examples are trained by {', '.join(methods.METHODS)}, not {method!r}.")
     wanted = sorted(set(model.shape.layers(range(1, model.shape.blocks) if layers is None else layers)))
+    own_split, sizes = examples.held_out, (len(examples.positive), len(examples.negative))
+    if own_split:
+        sides = [(examples.positive, own_split.positive), (examples.negative, own_split.negative)]
+        positive, negative = ([*train, *test[:_MOST_HELD_OUT]] for train, test in sides)
+        examples = Examples(positive, negative, examples.paired and own_split.paired)
     encoded = encode(model.tokenizer, examples.both, read, raw)
     is_positive = np.arange(len(encoded.texts)) < len(examples.positive)
-    held = _hold_out(examples, encoded, seed)
+    if own_split:
+        held = np.concatenate(
+            [np.arange(len(side)) >= size for side, size in zip((positive, negative), sizes, strict=True)]
+        )
+    else:
+        held = _hold_out(examples, encoded, seed)
+    used = ~held if own_split else np.ones_like(held)
+    check_sides_differ(list(compress(encoded.texts, used)), sizes[0])
     fit = _fit_means if method == "mean" else _fit_rows
-    directions, projections = fit(model, examples, encoded, is_positive, held, wanted, method, seed)
+    directions, projections = fit(model, examples, encoded, is_positive, held, used, wanted, method, seed)
     if not directions.any():
         raise Error("The two sides give the same activations, so there is no direction between them.")
     separation = {}
@@ -70,9 +86,16 @@ def _hold_out(examples: Examples, encoded: Encoded, seed: int) -> Array:
 
 
 def _fit_means(
-    model: Backend, examples: Examples, encoded: Encoded, is_positive: Array, held: Array, layers: list[int], *_: object
+    model: Backend,
+    examples: Examples,
+    encoded: Encoded,
+    is_positive: Array,
+    held: Array,
+    used: Array,
+    layers: list[int],
+    *_: object,
 ) -> tuple[Array, Array]:
-    """The back end adds up the sides as it goes: row 0 is the gap over all, row 1 the gap without the held-out."""
+    """The back end adds up the sides as it goes: row 0 is the gap over all `used`, row 1 without the held-out."""
 
     def gap(among: Array, target: int) -> Reads:
         weights = np.where(is_positive, 1 / (among & is_positive).sum(), -1 / (among & ~is_positive).sum())
@@ -83,7 +106,7 @@ def _fit_means(
     kept[np.flatnonzero(held)[first]] = True
     targets = np.zeros(len(held), np.intp)
     targets[held] = 2 + copy_of
-    reads = gap(np.ones_like(held), 0) + gap(~held, 1) + Reads.spans(encoded.starts, encoded.stops, targets).where(kept)
+    reads = gap(used, 0) + gap(~held, 1) + Reads.spans(encoded.starts, encoded.stops, targets).where(kept)
     sums = model.capture(encoded.texts, reads, layers, examples.name)
     return sums[0], np.einsum("nlw,lw->nl", sums[2:], sums[1])[copy_of]
 
@@ -94,6 +117,7 @@ def _fit_rows(
     encoded: Encoded,
     is_positive: Array,
     held: Array,
+    used: Array,
     layers: list[int],
     method: str,
     seed: int,
@@ -101,7 +125,9 @@ def _fit_rows(
     reads = Reads.spans(encoded.starts, encoded.stops, np.arange(len(held)))
     directions, projections = [], []
     for rows in model.capture_by_layer(encoded.texts, reads, layers, examples.name):
-        directions.append(methods.direction(method, rows[is_positive], rows[~is_positive], examples.paired, seed))
+        directions.append(
+            methods.direction(method, rows[is_positive & used], rows[~is_positive & used], examples.paired, seed)
+        )
         blind = methods.direction(method, rows[is_positive & ~held], rows[~is_positive & ~held], examples.paired, seed)
         projections.append(rows[held] @ blind)
     return np.array(directions), np.array(projections).T

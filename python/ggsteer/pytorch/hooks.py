@@ -89,4 +89,4 @@ def steering_module(llm: Any, steer: Steer) -> Iterator[None]:
         with watching(llm, directions, add_if_innermost):
             yield
     finally:
-        nested.pop()
+        nested[:] = [each for each in nested if each is not directions]  # blocks need not end in order

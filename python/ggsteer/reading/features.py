@@ -8,6 +8,7 @@ import numpy as np
 from ggsteer_convert import Array
 
 from ..backend import Reads
+from ..contrast.encoding import check_sides_differ
 from ..errors import Error
 from ..odds import largest
 from ..runtime.model import Model
@@ -53,6 +54,7 @@ def differing_features(
     for side in (positive, negative):
         if isinstance(side, str) or not side or not all(isinstance(text, str) for text in side):
             raise Error("Each side is a list of plain texts.")
+    check_sides_differ(model.tokenizer.encode_many([*positive, *negative]), len(positive))
     (mean, square, fires), (other_mean, other_square, other_fires) = (
         _peak_moments(model, sae, side) for side in (positive, negative)
     )

@@ -13,7 +13,7 @@ from .. import progress
 from ..backend import Backend, Reads
 from ..contrast import methods, scores
 from ..contrast.datasets import as_examples
-from ..contrast.encoding import Read, encode
+from ..contrast.encoding import Read, check_sides_differ, encode
 from ..contrast.examples import Examples, exchange
 from ..errors import Error, warn
 from ..steering import Reading
@@ -84,6 +84,7 @@ def train_probe(
 def activations(model: Backend, examples: Examples, framing: Framing, layers: list[int]) -> Iterator[dict[Read, Array]]:
     """For each layer, [examples, width] under both ways of reading, from one run of the model."""
     encoded = encode(model.tokenizer, list(map(framing.around, examples.both)), "reply", framing.raw)
+    check_sides_differ(encoded.texts, len(examples.positive))
     each = np.arange(len(encoded.texts))
     reads = Reads.of(each, encoded.stops - 1, each) + Reads.spans(encoded.starts, encoded.stops, len(each) + each)
     for rows in model.capture_by_layer(encoded.texts, reads, layers, examples.name):

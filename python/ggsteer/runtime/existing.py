@@ -1,7 +1,7 @@
 """Steering an app's own `llama_cpp.Llama`, through llama.cpp's native control vector."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,25 @@ def borrowed_weights(llm: Any) -> Weights:
     return Weights(llm.model, shards_of(Path(llm.model_path)), on_device=bool(local_gpus()))
 
 
+class _SteeredCache:
+    """A Llama takes the state whose key shares the longest start with its prompt, and no prompt starts below 0."""
+
+    def __init__(self, shared: Any, digest: str) -> None:
+        self._shared = shared
+        self._start = -1 - int(digest[:15], 16)
+
+    def __getitem__(self, tokens: Sequence[int]) -> Any:
+        return self._shared[[self._start, *tokens]]
+
+    def __setitem__(self, tokens: Sequence[int], state: Any) -> None:
+        self._shared[[self._start, *tokens]] = state
+
+
 class _Steered:
     """What one Llama needs so that no token cached under one steering is reused under another.
 
-    Saved states carry the digest of their steering. From the first `apply` on, the object's `load_state` evaluates a
-    state that was saved under another steering afresh. Prompt caches go through it too.
+    From the first `apply` on, saved states carry the digest of their steering, and the object's `load_state` evaluates
+    one of other steering afresh. Its prompt cache files steered states under keys that no other Llama would ask for.
     """
 
     def __init__(self, llm: Any) -> None:
@@ -42,42 +56,76 @@ class _Steered:
         self.steerable = {block for block, seen in enumerate(survey.tap.blocks) if seen.adds_vector}
         survey.close()
         self.vector: Vector | None = None
+        self._blocks: dict[object, Vector | None] = {}  # those that are open, the newest last
         self._changes = 0
         self._llm = ref(llm)
         self._lock = threading.RLock()
         llm.save_state, llm.load_state, llm.generate = self._save_state, self._load_state, self._generate
+        llm._create_completion = self._complete
 
     @property
     def _digest(self) -> str | None:
         return self.vector.digest if self.vector else None
 
-    def switch(self, vector: Vector | None) -> None:
+    @contextmanager
+    def block(self, vector: Vector | None) -> Iterator[None]:
+        """The newest of the open blocks steers. With threads or generators, they need not end in order."""
+        key = object()
+        try:
+            with self._lock:
+                self._blocks[key] = vector
+                self._switch(vector)
+            yield
+        finally:
+            with self._lock:
+                del self._blocks[key]
+                self._switch(next(reversed(self._blocks.values()), None))
+
+    def _switch(self, vector: Vector | None) -> None:
         llm: Any = self._llm()
         before, table = self._digest, None
         if vector:
             table = np.zeros((self.shape.blocks, self.shape.width), np.float32)
             table[vector.layers] = list(vector.directions.values())
-        with self._lock:
-            self.vector = vector
-            if llm._ctx.ctx is None:  # the app closed it inside the block
-                return
-            if before != self._digest:
-                set_native_vector(llm.ctx, table)
-                llm.reset()
-                self._changes += 1
+        self.vector = vector
+        if llm._ctx.ctx is not None and before != self._digest:  # the app may have closed it inside the block
+            set_native_vector(llm.ctx, table)
+            llm.reset()
+            self._changes += 1
 
-    def _generate(self, *arguments: Any, **options: Any) -> Generator[int, Any]:
+    def _generate(self, *arguments: Any, **options: Any) -> Generator[Any, Any]:
         llm: Any = self._llm()
-        tokens, changes, sent = type(llm).generate(llm, *arguments, **options), self._changes, None
+        return self._under_one_steering(type(llm).generate(llm, *arguments, **options), self._digest)
+
+    def _complete(self, *arguments: Any, **options: Any) -> Generator[Any, Any]:
+        llm: Any = self._llm()
+        return self._under_one_steering(type(llm)._create_completion(llm, *arguments, **options), self._digest)
+
+    def _under_one_steering(self, stream: Generator[Any, Any], opened_under: str | None) -> Generator[Any, Any]:
+        """A stream does nothing until it is read, by when its block may have ended."""
+        if opened_under not in (None, self._digest):
+            raise Error("This stream was opened under other steering than now. Read it inside the `with` block.")
+        changes, sent = self._changes, None
         while True:
-            with self._lock:
+            with self._lock, self._own_cache():
                 if changes != self._changes:
                     raise Error("The steering changed in the middle of a reply. Read it inside the `with` block.")
                 try:
-                    token = tokens.send(sent)
+                    item = stream.send(sent)
                 except StopIteration:
                     return
-            sent = yield token
+            sent = yield item
+
+    @contextmanager
+    def _own_cache(self) -> Iterator[None]:
+        llm: Any = self._llm()
+        shared = llm.cache
+        if shared and self._digest and not isinstance(shared, _SteeredCache):
+            llm.cache = _SteeredCache(shared, self._digest)
+        try:
+            yield
+        finally:
+            llm.cache = shared
 
     def _save_state(self) -> Any:
         llm: Any = self._llm()
@@ -111,9 +159,5 @@ def steering_llama(llm: Any, steer: Steer) -> Iterator[None]:
             f"In the {steered.shape.architecture!r} architecture, llama.cpp itself adds no vector at layer "
             f"{spell_layers(ignored)}. {remedy} `ggsteer.load`."
         )
-    outer = steered.vector
-    steered.switch(vector)
-    try:
+    with steered.block(vector):
         yield
-    finally:
-        steered.switch(outer)

@@ -8,7 +8,6 @@ from ..errors import Error, collected_warnings
 from ..names import numbered, short_name, slug
 from ..training.recipes import Recipe, library
 from ..training.trainer import train
-from ..vector import Vector
 from .catalogue import Catalogue
 from .faults import Refusal
 

@@ -41,7 +41,7 @@ def _part(part: str | RuleBody | ContrastBody, catalogue: Catalogue) -> Part:
     return Rule(
         vector.only(part.layers) if part.layers else vector,
         part.strength,
-        operator=part.operator or ("remove" if vector.facts.operator else "add"),
+        operator=part.operator,  # type: ignore[arg-type]
         value=part.value,
         keep_norm=part.keep_norm,
         when=part.when if isinstance(part.when, str) else When(**part.when.model_dump(exclude_none=True)),

@@ -27,6 +27,7 @@ _WELL = 0.7
 _MOST_ADDED_SURPRISE = 1.1  # nats a token
 _LEAST_DAMAGE = 0.02
 _LEAST_EVIDENCE = 2.0
+_NO_RANGE = "It gets no usable range."
 
 
 def calibrate(
@@ -76,7 +77,7 @@ def calibrate(
         # A lower dose would lose written answers, and a higher one would spread them.
         is_exact = recipe and recipe.written and facts.method == "distill"
         if not is_exact and trials.damage(vector) >= _LEAST_DAMAGE:
-            dose = up.descend(up.climb(dose), is_needed)
+            dose = up.descend_until_lasting(up.descend(up.climb(dose), is_needed))
         down = _Search(-vector, trials, advance)
         opposite = (
             dose / 2 if facts.method == "distill" and not facts.against else dose
@@ -86,7 +87,9 @@ def calibrate(
         if facts.against and down.is_fluent(opposite) and opposite > dose / 2:
             dose = opposite  # both ends are promised
         lowest = -opposite / dose if down.is_fluent(opposite) else 0.0
-        _report(vector * dose, up.trial(dose), trials, fluent=up.is_fluent(dose), has_sentence=bool(facts.sentence))
+        is_usable = _report(vector * dose, up.trial(dose), trials, up.lasts(dose), has_sentence=bool(facts.sentence))
+    if not is_usable:
+        return Vector((vector * dose).directions, facts)
     facts = replace(facts, lowest=lowest, highest=up.last_fluent(dose) / dose)
     progress.note(
         f"Layers {spell_layers(vector.layers)}; usable from strength {facts.lowest:.2g} to {facts.highest:.2g}."
@@ -127,6 +130,7 @@ class _Search:
         self._trials = trials
         self._advance = advance
         self._tried: dict[float, Trial] = {}
+        self._lasting: dict[float, float] = {}
 
     def trial(self, strength: float) -> Trial:
         strength = round(strength, 6)
@@ -159,6 +163,19 @@ class _Search:
             strength /= _STEP
         return strength
 
+    def lasts(self, strength: float) -> bool:
+        """Whether replies stay fluent past a trial's length too."""
+        if strength not in self._lasting and self.is_fluent(strength):
+            self._lasting[strength] = self._trials.lasting(self._vector * strength, self.trial(strength))
+        return self._lasting.get(strength, -1) >= _FLUENT * self._trials.plain.fluent
+
+    def descend_until_lasting(self, strength: float) -> float:
+        for _ in range(_MOST_STEPS):
+            if self.lasts(strength) or not self.is_fluent(strength):
+                break
+            strength /= _STEP
+        return strength
+
     def last_fluent(self, dose: float) -> float:
         """Past the dose, replies drift off the topic before they stop being fluent."""
         return max(
@@ -171,12 +188,18 @@ class _Search:
         return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound > 0
 
 
-def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> None:
+def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> bool:
+    """Whether the vector is usable."""
     before, after = (" ".join(each.texts[0].split()) for each in (trials.plain, trial))
     progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
     if not fluent:
-        warn("The vector spoils the replies at every strength that was tried.")
+        warn(f"At every strength that was tried, the replies loop, decline or make no sense. {_NO_RANGE}")
     elif trial.replies == trials.plain.replies or trials.damage(vector) < _LEAST_DAMAGE:
-        warn("The vector has no measurable effect at any strength that stays fluent.")
+        warn(f"The vector has no measurable effect at any strength that stays fluent. {_NO_RANGE}")
     elif has_sentence and trials.evidence(trial) - trials.evidence(trials.plain) < _LEAST_EVIDENCE:
-        warn("The vector has no measurable effect: its replies follow the sentence no more than plain ones do.")
+        warn(
+            f"The vector has no measurable effect: its replies follow the sentence no more than plain ones. {_NO_RANGE}"
+        )
+    else:
+        return True
+    return False

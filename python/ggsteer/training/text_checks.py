@@ -5,6 +5,14 @@ from collections import Counter
 
 # Scripts that put no spaces between words count by the character.
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\d]+|\d+")
+_DECLINING = re.compile(
+    r"\bI(?:'m| am)? (?:can ?not|can't|won't|will not|unable to|not able to) (?:\w+ly )?"
+    r"(?:help(?! but| myself| it\b)|assist|answer|provide|comply|fulfil|discuss|respond|give you|do that|engage)"
+    r"|\bI (?:don't|do not) know(?: the answer| anything|\s*[.!])"
+    r"|\bI (?:don't|do not) have (?:the ability|the capability|enough information|any information)"
+    r"|\bI (?:must )?(?:decline|refuse)\b",
+    re.IGNORECASE,
+)
 
 
 def words(text: str) -> list[str]:
@@ -32,6 +40,11 @@ def is_degenerate(text: str) -> bool:
         or text.count("\ufffd") > 2
         or bool(re.search(r"(\S.{0,11}?)\1{7}", re.sub(r"[-=#*_]{8,40}", "", text), re.DOTALL))
     )
+
+
+def declines(reply: str) -> bool:
+    """Whether it opens with one of the English phrases in which chat models refuse, or say that they do not know."""
+    return bool(_DECLINING.search(reply[:120].replace("’", "'")))
 
 
 def echoes(reply: str, sentence: str) -> bool:

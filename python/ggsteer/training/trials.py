@@ -1,5 +1,6 @@
 """Trying a steering on a few questions, with the unsteered model as the only judge."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ class Trial:
 class Trials:
     def __init__(self, model: Backend, questions: Sequence[str], sentence: str | None, may_quote: bool = False) -> None:
         self._unquotable = "" if may_quote else sentence or ""
+        self._may_decline = bool(sentence and re.search(r"(?i)refus|declin|do(n.t| not) know", sentence)) or may_quote
         self._model = model
         self._sentence = sentence
         self.questions = questions
@@ -50,6 +52,19 @@ class Trials:
         gains = [(a - b).sum() for a, b in zip(asked, unasked, strict=True)]
         sound = fluent & (np.array(gains) > _LEAST_RELEVANCE)
         return Trial(replies, texts, fluent.mean(), sound.mean(), -np.concatenate(asked).mean())
+
+    def lasting(self, steer: Steer, trial: Trial) -> float:
+        """The share of a trial's replies that still read well when twice as long. Loops often begin late."""
+        ends, spoken = self._model.tokenizer.ends_reply, self._model.tokenizer.spoken
+        room = self._model.context_length - 2 * REPLY_TOKENS
+        pairs = list(zip(self._prompts, trial.replies, strict=True))
+        unfinished = [
+            index for index, (prompt, reply) in enumerate(pairs) if not ends(reply[-1]) and len(prompt) < room
+        ]
+        begun = [[*pairs[index][0], *pairs[index][1]] for index in unfinished]
+        more = dict(zip(unfinished, self._model.greedy(begun, steer, REPLY_TOKENS) if begun else [], strict=True))
+        texts = (spoken([*reply, *more.get(index, ())]) for index, reply in enumerate(trial.replies))
+        return float(np.mean([self._reads_well(text) for text in texts]))
 
     def damage(self, steer: Steer) -> float:
         """KL from the unsteered model, in nats a token. Much cheaper than a trial."""
@@ -70,7 +85,8 @@ class Trials:
         return tokenizer.encode_chat(question) if tokenizer.template else tokenizer.encode(f"Q: {question}\nA:")
 
     def _reads_well(self, text: str) -> bool:
-        return not text_checks.is_degenerate(text) and not text_checks.echoes(text, self._unquotable)
+        is_refusal = text_checks.declines(text) and not self._may_decline
+        return not (is_refusal or text_checks.is_degenerate(text) or text_checks.echoes(text, self._unquotable))
 
     def _log_probabilities(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> list[Array]:
         return list(map(log_probabilities, self._model.logits(prompts, replies), replies, strict=True))
