@@ -9,7 +9,15 @@ import pytest
 from ggsteer import Error, Shift
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/next"}, "n": {"type": "integer"}}, "required": ["n"]}
+LIST = {"type": "array", "items": {"$ref": "#"}}
+
+
+def tagged(tag):
+    return {"properties": {"tag": {"const": tag}, "next": {"$ref": "#"}}, "required": ["tag", "next"]}
+
+
 SCHEMAS = [
+    {"anyOf": [tagged("a"), tagged("b"), LIST, {"type": "string"}]},
     {"type": "object"},
     {"type": "string", "minLength": 2, "maxLength": 12},
     {"type": ["string", "null"], "enum": ["👍", "a\nb", "C:\\temp", '"', None]},
@@ -43,7 +51,12 @@ def test_replies_fit_the_schema(model, schema):
         ({"type": "string", "maxLength": 300}, "256"),
         ({"$ref": "other.json"}, "outside"),
         ({"$ref": "#/$defs/missing"}, "malformed"),
-        ({"$ref": "#"}, "cannot follow"),
+        ({"$ref": "#"}, "refers to itself"),
+        ({"anyOf": [LIST, {**LIST, "minItems": 1}]}, "1,024 ways"),
+        ({"anyOf": [{"properties": {"a": {"$ref": "#"}}}, {"additionalProperties": {"$ref": "#"}}]}, "1,024 ways"),
+        ({"anyOf": [tagged("a"), tagged("a"), {"type": "null"}]}, "1,024 ways"),
+        ({"type": ["array", "array"], "items": {"$ref": "#"}}, "1,024 ways"),
+        ({"enum": list(range(1025))}, "1,024 ways"),
         ({"enum": []}, "empty"),
         ({"properties": 3}, "malformed"),
     ],

@@ -1,3 +1,4 @@
+import asyncio
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 import ggsteer
 from ggsteer import Contrast, Gate, Reading, Rule, Vector, When
 from ggsteer.odds import log_softmax
-from ggsteer.server import catalogue
+from ggsteer.server import bodies, catalogue, completions, engine
 from serving import serving
 from tiny import random_vector
 
@@ -117,6 +118,32 @@ def test_watching(server, model):
     stopping = {"probe": "up", "threshold": -99, "stop": True}
     (choice,) = server.call(CHAT, {**ENDLESS, "n": 1, "watch": stopping})[1]["choices"]
     assert (choice["finish_reason"], choice["alarms"], len(choice["watch"])) == ("content_filter", {"up": 7}, 7)
+
+
+def test_rules_in_the_models_name_count_too(server):
+    for named, status in [(16, 200), (17, 400)]:
+        assert (
+            server.call(CHAT, {"model": "default" + "+up:0" * named, "steer": ["up:0"] * 16, "messages": HI, **GREEDY})[
+                0
+            ]
+            == status
+        )
+
+
+def test_a_client_that_stops_reading_loses_its_place(model, monkeypatch):
+    async def never(*message):
+        await asyncio.Event().wait()
+
+    async def stall():
+        body = bodies.Chat(**ENDLESS, stream=True)
+        request = completions.Completing(body, model, catalogue.Catalogue(model), running)
+        await asyncio.wait_for(request({"type": "http"}, never, never), 60)
+
+    monkeypatch.setattr(completions, "_PATIENCE", 0.05)
+    running = engine.Engine(model, 0)
+    asyncio.run(stall())
+    running.close()
+    assert running.replies == 0
 
 
 def test_monitors_are_prepared_one_at_a_time(model, monkeypatch):

@@ -5,7 +5,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, NoReturn
 
 lazy import jinja2.sandbox
@@ -17,6 +18,8 @@ type Prompt = str | Sequence[Message]
 type Tokens = Sequence[int]
 
 _BREAK = "\ufdd0"  # a noncharacter; no token is matched across it
+_MARKER = re.compile(r"<[^<>\s\ud800-\udfff]{1,60}>|\[[^\[\]\s\ud800-\udfff]{1,60}\]")  # or what looks like one
+_LONG = 2000  # characters
 
 
 def conversation(prompt: Prompt, system: str | None = None) -> list[dict[str, str]]:
@@ -57,25 +60,18 @@ class Tokenizer(ABC):
             text.encode()
         except (UnicodeEncodeError, AttributeError) as fault:
             raise Error(f"Expected valid Unicode text, not {text!r:.60}.") from fault
-        return [token for part in text.split(_BREAK) if part for token in self._split(part)]
+        # llama.cpp takes time that grows as the square of the markers in one text.
+        parts = (part for piece in (self._turns(text) if len(text) > _LONG else [text]) for part in piece.split(_BREAK))
+        return [token for part in parts if part for token in self._split(part)]
 
     def encode_many(self, texts: Sequence[str]) -> list[Tokens]:
         """Like `encode`, but a turn that the texts share is split only once."""
-        if not texts:
-            return []
-        probe = "a \n"
-        markers = [
-            marker
-            for marker in self.markers(texts[0])
-            if self._split(probe + marker) == self._split(probe) + self._split(marker)
-        ]
-        turns = re.compile(f"(?={'|'.join(map(re.escape, markers))})" if markers else "(?!)")
         encode_turn: Callable[[str], list[int]] = cache(self.encode_part)
         encoded: dict[str, Tokens] = {}
         for text in texts:
             if text not in encoded:
                 tokens: list[int] = []
-                for turn in turns.split(text):
+                for turn in self._turns(text):
                     tokens += encode_turn(turn)
                 encoded[text] = self._with_bos(tokens)
         return [encoded[text] for text in texts]
@@ -114,6 +110,24 @@ class Tokenizer(ABC):
             return self._render(messages) + begun
         except (jinja2.TemplateError, TypeError, LookupError, ArithmeticError) as fault:
             raise Error(f"The model's chat template refused this conversation: {fault}") from fault
+
+    def _turns(self, text: str) -> list[str]:
+        """The text, cut before each marker at which a cut changes no token."""
+        cuts = [match.start() for match in _MARKER.finditer(text) if self._can_cut_before(match[0])]
+        return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+
+    @cached_property
+    def _can_cut_before(self) -> Callable[[str], bool]:
+        @lru_cache(4096)
+        def can_cut(marker: str) -> bool:
+            probe, alone = "a \n", self._split(marker)
+            return (
+                len(alone) == 1
+                and self.is_control(alone[0])
+                and self._split(probe + marker) == self._split(probe) + alone
+            )
+
+        return can_cut
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         if self.bos is not None and (not tokens or (self.adds_bos and tokens[0] != self.bos)):

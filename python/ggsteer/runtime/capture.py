@@ -1,7 +1,7 @@
 """Reading activations through the tap, in a context of its own so that chats keep their cache."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 
 import numpy as np
 
@@ -13,18 +13,23 @@ from ..prefix_tree import PrefixTree, Wave
 from ..tokenizer import Tokens
 from .batch import MOST_SEQUENCES, Doses, Rows
 from .context import PASS_ROWS, Collection, Context, Link
+from .turns import Turns
 from .weights import Weights
 
 
 class Capturer:
-    def __init__(self, weights: Weights, threads: int) -> None:
+    """Does one capture at a time, which its caller sees to, and takes a turn on the model for each pass."""
+
+    def __init__(self, weights: Weights, threads: int, turns: Turns) -> None:
+        self._turns = turns
         self._weights = weights
         self._threads = threads
         self.context: Context | None = None
 
     def close(self) -> None:
         if self.context:
-            self.context.close()
+            with self._turns:
+                self.context.close()
         self.context = None
 
     @property
@@ -39,20 +44,20 @@ class Capturer:
         for wave in tree.waves(PASS_ROWS, 1 if context.regroups else context.sequences - 1):
             _carry_over(context, wave, last_path)
             last_path = len(wave.kept) - 1
-            for start in range(0, len(wave.tokens), PASS_ROWS):
-                rows = Rows.of(wave, slice(start, start + PASS_ROWS))
-                reads = _as_list(links.within(wave.first_row + start, len(rows.tokens)))
-                _evaluate(context, rows, Collection(layers, sums, reads))
+            for part in self._slices(len(wave.tokens)):
+                rows = Rows.of(wave, part)
+                reads = _as_list(links.within(wave.first_row + part.start, len(rows.tokens)))
+                self._evaluate(context, rows, Collection(layers, sums, reads))
                 advance(len(rows.tokens))
 
     def trace(self, tokens: Tokens, doses: list[Doses], layers: list[int]) -> Iterator[Array]:
         """Every token's activations, [tokens, layers, width], a pass at a time."""
         context = self._empty_context(len(tokens))
-        for start in range(0, len(tokens), PASS_ROWS):
-            rows = Rows().add(tokens[start : start + PASS_ROWS], start, 0)
-            rows.doses = doses[start : start + PASS_ROWS]
+        for part in self._slices(len(tokens)):
+            rows = Rows().add(tokens[part], part.start, 0)
+            rows.doses = doses[part]
             hidden = np.zeros((len(rows.tokens), len(layers), self._weights.shape.width), np.float32)
-            _evaluate(context, rows, Collection(layers, hidden, [(row, row, 1.0) for row in range(len(hidden))]))
+            self._evaluate(context, rows, Collection(layers, hidden, [(row, row, 1.0) for row in range(len(hidden))]))
             if not np.isfinite(hidden.sum()):
                 raise Error("The model's activations overflowed or became NaN. If it is steered, lower the strength.")
             yield hidden
@@ -72,42 +77,61 @@ class Capturer:
         sums = np.array(goal[None], np.float32)
         reads = [(row, 0, -1 / len(read)) for row in read.tolist()]
         feedback = [(row, 0, 1.0) for row in range(tree.size)]
-        _evaluate(context, Rows.of(wave), Collection(layers, sums, reads, feedback))
+        self._evaluate(context, Rows.of(wave), Collection(layers, sums, reads, feedback))
         return sums[0]
 
     def contrast(self, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]) -> Array:
         """RepE's contrast vectors for the `last` positions, [last, layers, width]; both sides are steered by them."""
         cells = len(positive) + len(negative)
         if not self.regroups:
-            return _contrast(self._empty_context(cells), positive, negative, last, strength, layers)
-        # A capture context would give each recurrent sequence a pass of its own.
-        with closing(Context(self._weights, cells, 2, self._threads)) as context:
-            return _contrast(context, positive, negative, last, strength, layers)
+            return self._contrast(self._empty_context(cells), positive, negative, last, strength, layers)
+        with self._turns:  # a capture context would give each recurrent sequence a pass of its own
+            context = Context(self._weights, cells, 2, self._threads)
+        try:
+            return self._contrast(context, positive, negative, last, strength, layers)
+        finally:
+            with self._turns:
+                context.close()
+
+    def _contrast(
+        self, context: Context, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]
+    ) -> Array:
+        tails = Rows()
+        for sequence, tokens in enumerate([positive, negative]):
+            split = len(tokens) - last
+            for part in self._slices(split):
+                self._evaluate(context, Rows().add(tokens[part], part.start, sequence))
+            tails.add(tokens[split:], split, sequence)
+        sums = np.zeros((last, len(layers), context.weights.shape.width), np.float32)
+        reads = [(row, row % last, strength if row < last else -strength) for row in range(2 * last)]
+        feedback = [(row, row % last, 1.0) for row in range(2 * last)]
+        self._evaluate(context, tails, Collection(layers, sums, reads, feedback))
+        return sums
+
+    def _slices(self, length: int) -> Iterator[slice]:
+        start = 0
+        while start < length:
+            stop = min(length, start + self._turns.slice_rows)
+            yield slice(start, stop)
+            start = stop
+
+    def _evaluate(self, context: Context, rows: Rows, collection: Collection | None = None) -> None:
+        with self._turns:
+            start = time.perf_counter()
+            if not context.evaluate(rows, collection):
+                raise Error(f"llama.cpp found no room for the texts in {context.cells:,} cells.")
+            self._turns.took(len(rows.tokens), time.perf_counter() - start)
 
     def _empty_context(self, cells: int) -> Context:
-        if self.context is None or self.context.cells < cells:
-            self.close()
-            sequences = 2 if self._weights.is_recurrent else MOST_SEQUENCES
-            rounded = max(2, -(-cells // PASS_ROWS)) * PASS_ROWS
-            self.context = Context(self._weights, rounded, sequences, self._threads, for_capture=True)
-        else:
-            self.context.clear(wipe=True)
+        with self._turns:
+            if self.context is None or self.context.cells < cells:
+                self.close()
+                sequences = 2 if self._weights.is_recurrent else MOST_SEQUENCES
+                rounded = max(2, -(-cells // PASS_ROWS)) * PASS_ROWS
+                self.context = Context(self._weights, rounded, sequences, self._threads, for_capture=True)
+            else:
+                self.context.clear(wipe=True)
         return self.context
-
-
-def _contrast(
-    context: Context, positive: Tokens, negative: Tokens, last: int, strength: float, layers: list[int]
-) -> Array:
-    tails = Rows()
-    for sequence, tokens in enumerate([positive, negative]):
-        split = len(tokens) - last
-        for start in range(0, split, PASS_ROWS):
-            _evaluate(context, Rows().add(tokens[start : min(start + PASS_ROWS, split)], start, sequence))
-        tails.add(tokens[split:], split, sequence)
-    sums = np.zeros((last, len(layers), context.weights.shape.width), np.float32)
-    reads = [(row, row % last, strength if row < last else -strength) for row in range(2 * last)]
-    _evaluate(context, tails, Collection(layers, sums, reads, [(row, row % last, 1.0) for row in range(2 * last)]))
-    return sums
 
 
 def _carry_over(context: Context, wave: Wave, last_path: int) -> None:
@@ -126,8 +150,3 @@ def _carry_over(context: Context, wave: Wave, last_path: int) -> None:
 
 def _as_list(links: Links) -> list[Link]:
     return list(zip(links.row.tolist(), links.target.tolist(), links.weight.tolist(), strict=True))
-
-
-def _evaluate(context: Context, rows: Rows, collection: Collection | None = None) -> None:
-    if not context.evaluate(rows, collection):
-        raise Error(f"llama.cpp found no room for the texts in {context.cells:,} cells.")

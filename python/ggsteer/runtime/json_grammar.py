@@ -10,6 +10,7 @@ from operator import getitem
 from typing import Any
 
 from ..errors import Error
+from .schema_limits import check_choices
 
 _LONGEST_SCHEMA = 2**16
 _MOST_REPEATS = 256  # llama.cpp refuses more
@@ -37,6 +38,7 @@ def json_grammar(schema: Mapping[str, Any]) -> str:
             raise Error(f"it is longer than {_LONGEST_SCHEMA:,} characters")
         writer = _Writer(schema)
         root = writer.rule(schema)
+        check_choices(schema, writer.resolve)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as fault:
         reason = fault if isinstance(fault, Error) else f"it is malformed ({fault!r:.100})"
         raise Error(f"The JSON schema is not usable: {reason}.") from fault
@@ -88,14 +90,17 @@ class _Writer:
             later = self._either([f'("," ws {member}){"?" * is_optional} {later}'])
         return f"{first} ws"
 
+    def resolve(self, pointer: str) -> Any:
+        place, *path = pointer.split("/")
+        if place != "#":
+            raise Error(f"{pointer!r:.80} is outside it")
+        return reduce(getitem, path, self._whole)
+
     def _reference(self, pointer: str) -> str:
         if pointer not in self._referred:
-            place, *path = pointer.split("/")
-            if place != "#":
-                raise Error(f"{pointer!r:.80} is outside it")
             self._referred[pointer] = index = len(self.bodies)
             self.bodies.append("")  # it may refer to itself
-            self.bodies[index] = self.rule(reduce(getitem, path, self._whole))
+            self.bodies[index] = self.rule(self.resolve(pointer))
         return f"r{self._referred[pointer]}"
 
     def _either(self, choices: list[str]) -> str:

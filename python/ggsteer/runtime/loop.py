@@ -1,7 +1,7 @@
 """The one generation loop. Jobs join and leave between steps, and each has its own steering."""
 
 import math
-import threading
+import time
 from collections.abc import Callable, Iterable
 from itertools import chain, groupby
 
@@ -10,6 +10,7 @@ from .batch import Doses, Rows
 from .context import PASS_ROWS, Context, Unsupported
 from .job import Job
 from .slots import Slots
+from .turns import Turns
 
 _Run = tuple[Job, int]  # a job, and how many of its tokens go into a pass
 
@@ -17,24 +18,24 @@ _Run = tuple[Job, int]  # a job, and how many of its tokens go into a pass
 class Loop:
     """Has no thread of its own: whoever waits for a job steps it, and so advances all the jobs that are wanted."""
 
-    def __init__(self, context: Context, lock: threading.RLock) -> None:
+    def __init__(self, context: Context, turns: Turns) -> None:
         self.context = context
         self.slots = Slots(context)
-        self._lock = lock
+        self._turns = turns
         self._jobs: list[Job] = []
         self._crowded = False  # the cache overflowed, so admit nothing until a job ends
         self._mixes_steering = True  # in one pass, which needs each block to keep one row for each token
         self._closed = False
 
     def add(self, jobs: Iterable[Job]) -> None:
-        with self._lock:
+        with self._turns:
             if self._closed:
                 raise Error("The model is closed.")
             self._jobs += jobs
 
     def run_until(self, done: Callable[[], object]) -> None:
         while not done():
-            with self._lock:
+            with self._turns:
                 if not done():  # another thread may have stepped it meanwhile
                     self.step()
 
@@ -48,7 +49,7 @@ class Loop:
         self.context.close()
 
     def step(self) -> None:
-        with self._lock:
+        with self._turns:
             try:
                 for runs in chain.from_iterable(map(self._passes, self._compatible(self._admit()))):
                     if not self._evaluate(runs):
@@ -94,11 +95,13 @@ class Loop:
         if self.context.regroups:
             singles = sorted((run for run in runs if run[1] == 1), key=lambda run: held[run[0]].sequence)
             neighbours = groupby(enumerate(singles), lambda entry: held[entry[1][0]].sequence - entry[0])
-            return [[run for _, run in group] for _, group in neighbours] + [[run] for run in runs if run[1] > 1]
-        # Replies go first, so that a long prompt does not stall them.
-        room = PASS_ROWS
+            prompts = sorted((run for run in runs if run[1] > 1), key=lambda run: run[1])[:1]
+            sliced = [[(job, min(count, self._turns.slice_rows))] for job, count in prompts]
+            return [[run for _, run in group] for _, group in neighbours] + sliced
+        # Replies go first and then the shortest prompts, so that a long one stalls nobody.
+        room = min(PASS_ROWS, self._turns.slice_rows + sum(count == 1 for _, count in runs))
         chosen = []
-        for job, count in sorted(runs, key=lambda run: run[1] > 1):
+        for job, count in sorted(runs, key=lambda run: run[1]):
             if room:
                 chosen.append((job, min(count, room)))
                 room -= chosen[-1][1]
@@ -119,9 +122,11 @@ class Loop:
             rows.outputs += outputs
             rows.gauges += [job.gauges if output else [] for output in outputs]
         try:
+            start = time.perf_counter()
             if not self.context.evaluate(rows):
                 self._make_room()
                 return False
+            self._turns.took(len(rows.tokens), time.perf_counter() - start)
         except Error as fault:
             if self._mixes_steering and isinstance(fault, Unsupported) and len({job.doses[-1] for job, _ in runs}) > 1:
                 self._mixes_steering = False  # as in Gemma 3n and Gemma 4; the jobs start again, apart

@@ -4,7 +4,7 @@ import atexit
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Self, Unpack
 
 import numpy as np
@@ -28,6 +28,7 @@ from .job import Job, Scoring
 from .loop import Loop
 from .plan import Plan, Rules
 from .sampler import Sampler
+from .turns import Turns
 from .weights import Vocabulary, Weights
 lazy from .graph.forward import GraphForward
 
@@ -71,8 +72,10 @@ class Model(Backend):
         self.threads = threads or devices.default_threads()
         self.parallel = parallel or (8 if self.weights.is_recurrent else 32)  # each recurrent state costs memory
         self.most_branches = max(1, min(self.parallel, self._cells // _BRANCH_TOKENS))
-        self._lock = threading.RLock()
-        self._capturer = Capturer(self.weights, self.threads)
+        self.turns = Turns()
+        self._capturing = threading.RLock()  # taken before a turn, never within one
+        self._tokenizing = threading.RLock()
+        self._capturer = Capturer(self.weights, self.threads, self.turns)
         self._loop: Loop | None = None
         self._closed = False
         atexit.register(_close_at_exit, weakref.ref(self))
@@ -170,12 +173,12 @@ class Model(Backend):
         if any(isinstance(rule, Shift) for rule in rules):
             raise Error("A shift of words acts after the last layer, so no layer shows it.")
         doses = Plan(rules).doses(range(1 - len(tokens), 1))
-        with self._open():
+        with self._open(self._capturing):
             return np.concatenate(list(map(keep, self._capturer.trace(tokens, doses, layers))))
 
     def differentiable(self, device: str | None = None) -> GraphForward:
         require_extra("train", "A gradient")
-        with self._open():
+        with self._open(self._capturing):  # which `adapt` and `close` wait for, and replies do not
             return GraphForward(self, self.weights, device)
 
     def native_layers(self) -> list[int]:
@@ -187,7 +190,7 @@ class Model(Backend):
 
     def adapt(self, lora: Lora) -> None:
         """From now on, runs with these LoRA adapters and no others."""
-        with self._open():
+        with self._open(self._capturing), self.turns:
             if self.weights.adapters.choose(lora):
                 self._capturer.close()
                 if self._loop:
@@ -195,11 +198,11 @@ class Model(Backend):
                     self.weights.adapters.apply(self._loop.context.pointer)
 
     def residual_shift(self, texts: Sequence[Tokens], starts: Sequence[int], goal: Array, layers: list[int]) -> Array:
-        with self._open():
+        with self._open(self._capturing):
             return self._capturer.residual_shift(texts, starts, goal, layers)
 
     def shares_prefixes(self, longest: int) -> bool:
-        with self._open():
+        with self._open(self._capturing):
             # Over several passes, a sliding window may give up the cells that the next text would share.
             return not self._capturer.regroups and not (self.weights.window and longest > PASS_ROWS)
 
@@ -214,22 +217,22 @@ class Model(Backend):
 
     @property
     def loop(self) -> Loop:
-        with self._open():
+        with self._open(self.turns):
             if self._loop is None:
-                self._loop = Loop(Context(self.weights, self._cells, self.parallel, self.threads), self._lock)
+                self._loop = Loop(Context(self.weights, self._cells, self.parallel, self.threads), self.turns)
             return self._loop
 
     def forget(self) -> None:
-        with self._open():
+        with self._open(self.turns):
             if self._loop:
                 self._loop.slots.clear()
 
     def close(self) -> None:
         """Frees the model, once the step that another thread may be in has ended."""
         self._closed = True
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if self.turns.is_mine or self._capturing._is_owned() or self._tokenizing._is_owned():  # type: ignore[attr-defined]
             return  # a signal handler, in the middle of this thread's own step: the garbage collector will free it
-        with self._lock:
+        with self._capturing, self._tokenizing, self.turns:
             if self._loop:
                 self._loop.close()
             self._loop = None
@@ -248,12 +251,12 @@ class Model(Backend):
     def _collect(
         self, tree: PrefixTree, links: Links, layers: list[int], sums: Array, advance: Callable[[int], object]
     ) -> None:
-        with self._open():
+        with self._open(self._capturing):
             self._capturer.collect(tree, links, layers, sums, advance)
 
     @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._lock:
+    def _open(self, lock: AbstractContextManager[object]) -> Iterator[None]:
+        with lock:
             if self._closed:
                 raise Error("The model is closed.")
             yield
@@ -277,7 +280,7 @@ class Model(Backend):
     def _encode(self, prompt: Prompt, system: str | None, raw: bool) -> list[int]:
         if raw and (system is not None or not isinstance(prompt, str)):
             raise Error("A raw prompt is one text, with no messages and no system prompt.")
-        with self._open():
+        with self._open(self._tokenizing):
             tokens = self.tokenizer.encode(str(prompt)) if raw else self.tokenizer.encode_chat(prompt, system)
         self._check_length(len(tokens))
         return tokens
@@ -349,7 +352,7 @@ class Model(Backend):
         positive, negative = (self._encode(version, system, raw) for version in versions)
         layers = sorted(set(self.shape.layers(contrast.layers or range(0, self.shape.blocks, 2))))
         last = min(contrast.last, len(positive), len(negative), PASS_ROWS // 2)
-        with self._open():
+        with self._open(self._capturing):
             shifts = self._capturer.contrast(positive, negative, last, contrast.strength, layers)
         return [
             Rule(Vector(dict(zip(layers, shift, strict=True))), when=When(step, step + 1) if step else "reply")

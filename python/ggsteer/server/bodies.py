@@ -11,6 +11,7 @@ from .faults import Refusal
 
 MOST_BYTES = 2**21
 MOST_CHOICES = 16
+MOST_RULES = 32
 Name = Annotated[str, Field(max_length=400)]
 Layers = Annotated[list[int], Field(min_length=1, max_length=1024)]
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
@@ -58,7 +59,7 @@ class ContrastBody(Body):
     negative: str
     strength: float = 0.2
     layers: Layers | None = None
-    last: int = 8
+    last: int = Field(default=8, le=64)  # these tokens of both sides must go in one pass
 
 
 def _kind(part: Any) -> str:
@@ -73,7 +74,7 @@ PartBody = Annotated[
 
 class Steered(Body):
     model: Name = "default"
-    steer: list[PartBody] = Field(default=[], max_length=32)
+    steer: list[PartBody] = Field(default=[], max_length=MOST_RULES)
 
     @model_validator(mode="before")
     @classmethod

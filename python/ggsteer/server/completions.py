@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..runtime.generation import Generation
 from ..runtime.model import Model
@@ -18,6 +19,7 @@ from .engine import Engine, in_own_thread
 from .faults import Refusal
 
 _MOST_CHARACTERS_A_TOKEN = 64
+_PATIENCE = 30.0  # seconds for which a client may read nothing before it loses its place
 
 
 class Completing(Response):
@@ -28,7 +30,11 @@ class Completing(Response):
         self._body, self._model, self._catalogue, self._engine = body, model, catalogue, engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        working = asyncio.ensure_future(self._answer(scope, send))
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(_PATIENCE):
+                await send(message)
+
+        working = asyncio.ensure_future(self._answer(scope, send_in_time))
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -36,7 +42,8 @@ class Completing(Response):
             leaving.cancel()
             working.cancel()
         if working.done():
-            working.result()
+            with suppress(TimeoutError):  # the server then closes the connection
+                working.result()
 
     async def _answer(self, scope: Scope, send: Send) -> None:
         body = self._body

@@ -4,12 +4,14 @@ import asyncio
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ..runtime.generation import Generation
 from ..runtime.model import Model
 from .faults import Refusal
+
+_SLICE_SECONDS = 0.15  # of one long prompt, between other clients' tokens
 
 Build = Callable[[], list[Generation]]
 
@@ -25,11 +27,9 @@ async def in_own_thread[T](work: Callable[[], T]) -> T:
 class Ticket:
     """One request's replies. The engine's thread writes them, and the request's task reads."""
 
-    def __init__(self, build: Build, count: int, streams: bool) -> None:
-        self.build = build
+    def __init__(self, count: int, streams: bool) -> None:
         self.count = count
         self.jobs: list[Generation] = []
-        self.started: Future[None] = Future()
         self.abandoned = False
         self._streams = streams
         self._seen = 0
@@ -59,9 +59,8 @@ class Ticket:
 
 
 class Engine:
-    """Jobs are built in its thread too, between steps, so that no request has to win the model's lock from it."""
-
     def __init__(self, model: Model, waiting: int) -> None:
+        model.turns.limit(_SLICE_SECONDS)
         self._capacity = model.parallel + waiting
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._tickets: set[Ticket] = set()
@@ -81,14 +80,16 @@ class Engine:
             raise Refusal(400, f"This server takes {self._capacity} replies at once, so it cannot give {count}.", "n")
         if self.replies + count > self._capacity:
             raise Refusal(429, f"The server is busy with {self.replies} replies. Try again shortly.", code="queue_full")
-        ticket = Ticket(build, count, streams)
+        ticket = Ticket(count, streams)
         self._tickets.add(ticket)
-        self._arrivals.put(ticket)
+        building = asyncio.ensure_future(in_own_thread(build))  # a contrast reads the whole prompt twice
         try:
-            await asyncio.shield(asyncio.wrap_future(ticket.started))
+            ticket.jobs = await asyncio.shield(building)
         except BaseException:
-            self.release(ticket)
+            # Not before its work ends, or clients that leave could pile it up.
+            building.add_done_callback(lambda built: self._drop(ticket, built))
             raise
+        self._arrivals.put(ticket)
         return ticket
 
     def release(self, ticket: Ticket) -> None:
@@ -99,29 +100,28 @@ class Engine:
         self._arrivals.put(None)
         self._thread.join()
 
+    def _drop(self, ticket: Ticket, built: asyncio.Future[list[Generation]]) -> None:
+        self.release(ticket)
+        if not built.cancelled():
+            built.exception()  # so that asyncio does not log it as unheard
+
     def _run(self) -> None:
         running: list[Ticket] = []
         while True:
+            arrived: list[Generation] = []
             while not running or not self._arrivals.empty():
                 if (arrival := self._arrivals.get()) is None:
                     return
-                running += self._admit(arrival)
+                running.append(arrival)
+                arrived += arrival.jobs
             try:
+                if arrived:
+                    self._loop.add(arrived)
                 self._loop.step()
             except Exception as fault:  # this thread must outlive any one request
                 for job in (job for ticket in running for job in ticket.jobs):
                     job.fail(fault)
             running = [ticket for ticket in running if self._goes_on(ticket)]
-
-    def _admit(self, ticket: Ticket) -> list[Ticket]:
-        try:
-            ticket.jobs = ticket.build()
-            self._loop.add(ticket.jobs)
-        except Exception as fault:
-            ticket.started.set_exception(fault)
-            return []
-        ticket.started.set_result(None)
-        return [ticket]
 
     def _goes_on(self, ticket: Ticket) -> bool:
         for job in ticket.jobs if ticket.abandoned else ():

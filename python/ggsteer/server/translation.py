@@ -10,7 +10,7 @@ from .. import specs
 from ..runtime.model import Model
 from ..sampling import Sampling, with_defaults
 from ..steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
-from .bodies import Chat, Completion, ContrastBody, Generating, MonitorBody, RuleBody, Steered
+from .bodies import MOST_RULES, Chat, Completion, ContrastBody, Generating, MonitorBody, RuleBody, Steered
 from .catalogue import Catalogue
 from .faults import Refusal
 
@@ -22,6 +22,8 @@ def steering(body: Steered, model: Model, catalogue: Catalogue) -> list[Part]:
     if base.casefold() not in ("default", model.shape.name.casefold()):
         message = f"There is no model {base!r}. Ask for 'default', or with steering 'default+NAME:STRENGTH'."
         raise Refusal(404, message, "model", "model_not_found")
+    if len(named) + len(body.steer) > MOST_RULES:
+        raise Refusal(400, f"A request may have {MOST_RULES} rules at most, in `model` and `steer` together.", "steer")
     parts = [_part(part, catalogue) for part in [*named, *body.steer]]
     if isinstance(body, Generating) and body.logit_bias:
         bias = np.zeros(model.weights.vocabulary_size, np.float32)

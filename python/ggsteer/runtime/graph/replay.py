@@ -100,8 +100,8 @@ class Replay:
                 return torch.from_numpy(node.detail).to(self._device, dtype)
             return torch.zeros((), dtype=dtype, device=self._device).expand(node.shape)
         if node.op == "BLOCK":
-            output = value(node.sources[0])
-            return output + values[added] if (added := node.sources[1]) in values else output
+            output, added = node.sources
+            return value(output) + value(added) if added in values else value(output)
         if weight := _first_weight(node):
             if node.op in _PRODUCTS:
                 return self._product(node, weight, *map(value, node.sources[1:]))

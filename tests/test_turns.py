@@ -1,0 +1,76 @@
+"""Long work is done in slices, between which others get their turn, and the slices change no result."""
+
+import threading
+
+import pytest
+
+import ggsteer
+from ggsteer import Contrast
+from ggsteer.runtime.context import Context
+from tiny import all_logits, distance, random_tokens
+
+LONG = random_tokens(0, 700)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_short_prompt_overtakes_a_long_one(gguf_of, kind):
+    with ggsteer.load(gguf_of(kind), threads=1) as model:
+        model.turns.limit(1e-9)
+        long, short = (model.generation(text, None, None, True, (), {"max_tokens": 1}) for text in ("ab" * 400, "cd"))
+        model.loop.add([long])
+        model.loop.step()
+        model.loop.add([short])
+        model.loop.step()
+        assert short.finished and model.loop.context.rows_evaluated <= 64 + 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_slices_change_nothing(gguf_of, kind):
+    def results():
+        model.forget()
+        rules = model.contrast_rules(Contrast("yes " * 50, "no " * 40), "Well?")
+        return (
+            all_logits(model, LONG),
+            model.trace(LONG, [4]),
+            model.hidden(["ab" * 99, "ab" * 50 + "c"]),
+            rules[0].vector.directions[2],
+        )
+
+    with ggsteer.load(gguf_of(kind), threads=1) as model:
+        whole = results()
+        model.turns.limit(1e-9)
+        assert max(map(distance, results(), whole, strict=True)) < 2e-2
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda m: m.trace(LONG, [4]),
+        lambda m: m.hidden(["ab" * 350]),
+        lambda m: m.contrast_rules(Contrast("ab" * 350, "c"), "d"),
+    ],
+)
+def test_a_reply_is_written_in_the_middle_of_a_capture(model, monkeypatch, capture):
+    def evaluate(context, rows, collection=None):
+        passes.append(context is model.loop.context if threading.current_thread() is other else False)
+        if len(passes) == 1:
+            other.start()
+            while model.turns._next.acquire(blocking=False):  # until it waits for its turn
+                model.turns._next.release()
+        return real(context, rows, collection)
+
+    model.turns.limit(1e-9)
+    passes, real, job = [], Context.evaluate, model.generation("a", None, None, True, (), {"max_tokens": 1})
+    model.loop.add([job])
+    other = threading.Thread(target=model.loop.step)
+    monkeypatch.setattr(Context, "evaluate", evaluate)
+    capture(model)
+    other.join()
+    assert job.finished and passes.index(True) == 1 and len(passes) > 10
+
+
+def test_a_long_chat_is_tokenized_a_turn_at_a_time(small, monkeypatch):
+    chat = [{"role": ("user", "assistant")[n % 2], "content": f" It's <b>{n}</b> [ok]\n"} for n in range(301)]
+    text, split, lengths = small.tokenizer.render(chat), small.tokenizer._split, []
+    monkeypatch.setattr(small.tokenizer, "_split", lambda part: lengths.append(len(part)) or split(part))
+    assert small.tokenizer.encode_chat(chat) == split(text) and max(lengths) < 200
