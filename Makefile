@@ -13,9 +13,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: setup
 	$(BIN)/ggsteer train "Talk like a pirate." -o pirate.gguf
 	@printf '\n> $(QUESTION)\n\nUnsteered:\n'
-	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80
+	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 < /dev/null
 	@printf '\nSteered:\n'
-	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 --steer pirate.gguf
+	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 --steer pirate.gguf < /dev/null
 
 test: setup
 	$(BIN)/python -m pytest -q

@@ -30,7 +30,7 @@ WORDS = sorted(set(words(str(material()["questions"]))))
 
 
 def python(*arguments: object) -> object:
-    return partial(subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return partial(subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True, input=b"")
 
 
 def compare(title: str, actions: dict[str, object], rounds: int) -> None:

@@ -29,7 +29,7 @@ with tempfile.TemporaryDirectory() as folder:
         run(*chat, *s, input="How do I make soup?\n", capture_output=True) for s in ([], ["--steer", "pirate"])
     )
     assert plain.stdout != steered.stdout and "Training" not in steered.stderr, steered.stderr
-    run(ggsteer, "lens", "show", "-p", "Hello", "-o", "grid.html", capture_output=True)
+    run(ggsteer, "lens", "show", "-p", "Hello", "-o", "grid.html", capture_output=True, input="")
     assert 'pip install "ggsteer[serve] @ ' in run(ggsteer, "serve", check=False, capture_output=True).stderr
     assert list(Path(folder, "env").rglob("ggsteer/server/page/index.html"))
     print(f"Installed from {kind}, without PyTorch: {steered.stdout.strip()}")

@@ -1,15 +1,17 @@
 import io
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import ggsteer
-from ggsteer import Error, When, progress
+from ggsteer import Error, When, progress, user_dials
 from ggsteer.cli import output
 from tiny import random_vector
 
@@ -221,6 +223,31 @@ def test_piped_text_reaches_the_model(model, greedy, given, expected):
     command = [sys.executable, "-m", "ggsteer", "run", "--json", *given, *greedy]
     reply = json.loads(subprocess.run(command, input="A tale.\n".encode("utf-8-sig"), capture_output=True).stdout)
     assert reply["prompt_tokens"] == len(model.tokenizer.encode_chat(expected))
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("ggsteer che", ["check"]),
+        ("ggsteer run --steer pi", ["pig-latin", "pirate", "pixie"]),
+        ("ggsteer chat --watch ang", ["anger"]),
+    ],
+)
+def test_bash_completes(cli, tmp_path, monkeypatch, typed, offered):
+    monkeypatch.setenv("GGSTEER_DATA", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    user_dials.save(VECTOR, "pixie")
+    script = (
+        cli("completion", "bash")[0]
+        + f"""
+        COMP_LINE='{typed}' COMP_POINT={len(typed)}
+        $(complete -p ggsteer | grep -o '_python[a-z_]*') ggsteer
+        echo ${{COMPREPLY[@]}}"""
+    )
+    assert (
+        sorted(subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout.split())
+        == offered
+    )
 
 
 def test_help_imports_nothing_heavy():

@@ -1,6 +1,8 @@
 """`model.differentiable()`, against stock llama.cpp and against transformers."""
 
+import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -205,6 +207,18 @@ def test_one_token_many_tokens_and_a_closed_model(model):
     assert distance(function(long[:1]).cpu(), expected[:1]) < 1e-2
     with pytest.raises(Error, match="closed"):
         model.differentiable()
+
+
+def test_logits_outlive_their_function(gguf_of):
+    direction = torch.zeros(tiny.WIDTH, requires_grad=True)
+    with ggsteer.load(gguf_of("llama"), threads=1) as model:
+        function = model.differentiable()
+    logits, mapping = function(TOKENS, {1: direction}), weakref.ref(function._weights)
+    del function
+    gc.collect()
+    assert mapping()
+    logits.sum().backward()
+    assert direction.grad.any()
 
 
 def test_it_needs_the_extra(model, monkeypatch):

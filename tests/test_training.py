@@ -233,7 +233,7 @@ def test_an_estimate_comes_first_and_then_one_rising_progress(model, monkeypatch
         start(model)
     names, shares = zip(*heard, strict=True)
     assert [name for name, _ in groupby(names)] == stages.split()
-    assert list(shares) == sorted(shares) and (shares[0], shares[-1]) == pytest.approx((0, 1))
+    assert list(shares) == sorted(shares) and shares[0] == 0 and shares[-1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Checks before a file is read, and writes that happen whole or not at all."""
 
+import glob
 import os
 import secrets
 import stat
@@ -55,7 +56,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{secrets.token_hex(4)}.ggsteer.partial")
     written = partial
     try:
-        _remove_abandoned(path.parent)
+        _remove_abandoned(path)
         old = path.stat() if path.exists() else None
         with _new_file(partial, 0o600 if old else 0o666) as written:
             yield written
@@ -93,8 +94,9 @@ def _new_file(named: Path, mode: int) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def _remove_abandoned(folder: Path) -> None:
-    for partial in folder.glob(".*.ggsteer.partial"):
+def _remove_abandoned(path: Path) -> None:
+    patterns = [".*.ggsteer.partial", f".{glob.escape(path.name)}.????????.partial"]  # the second is version 0.1's
+    for partial in (found for pattern in patterns for found in path.parent.glob(pattern)):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
                 partial.unlink()

@@ -30,7 +30,7 @@ class _Job:
         if name not in names:
             return lambda more: self._report(*self._state)
         del self._ahead[: names.index(name)]
-        start = 1 - sum(share for _, share in self._ahead)
+        start = round(1 - sum(share for _, share in self._ahead), 9)  # or a bar would reckon from 1e-16 done
         share, done = self._ahead.pop(0)[1], 0
 
         def advance(more: int) -> None:

@@ -53,11 +53,14 @@ def _folder(model: Facts) -> Path:
 
 
 def _move_from_cache() -> None:
-    """Version 0.1 kept them there. One that cannot be moved stays."""
+    """Version 0.1 kept them there."""
     for file in sorted(cache.path("dials").glob("*/*.gguf")):
         if vector := readable(file):
-            note(f"Moving the dial {file.stem} from the cache to {root()}.")
             moved = _folder(vector.facts) / file.name
-            if not (moved.exists() and moved.read_bytes() == file.read_bytes()):
-                save(vector, file.stem)
-            file.unlink(missing_ok=True)
+            try:
+                if not (moved.exists() and moved.read_bytes() == file.read_bytes()):
+                    save(vector, file.stem)
+                file.unlink(missing_ok=True)
+                note(f"Moved the dial {file.stem} from the cache to {root()}.")
+            except (Error, OSError) as fault:
+                note(f"The dial {file} stays in the cache for now. {fault}")

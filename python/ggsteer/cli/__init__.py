@@ -19,8 +19,10 @@ lazy from importlib.metadata import version
 from ..errors import Error, SteeringWarning
 from .commands import add_command
 from .output import say
+lazy from .completion import complete
 
-_COMMANDS = "train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker"
+_COMMANDS = """train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker
+completion"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,6 +62,8 @@ def _show_version() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        complete(parser(os.environ.get("COMP_LINE", "").split()[1:]))
     argv = sys.argv[1:] if argv is None else argv
     arguments, unknown = parser(argv).parse_known_args(argv)
     if unknown:  # argparse would point to the top command's help

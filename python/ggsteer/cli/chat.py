@@ -1,7 +1,7 @@
 """Chat, and change the steering between turns.
 
 ggsteer chat --steer pirate
-ggsteer chat --watch honest --stop-on harmful
+ggsteer chat --watch happiness --stop-on anger
 """
 
 import re

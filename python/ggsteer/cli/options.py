@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from threading import Thread
+from threading import Thread, Timer
 from typing import Any
 
 from ggsteer_convert.files import check_spares_models, check_writable, gguf_kind, user_path
@@ -166,7 +166,12 @@ def _piped(already_read: Path | None) -> str:
     with suppress(OSError):  # it need not be a file
         if already_read and os.path.samestat(already_read.stat(), os.fstat(sys.stdin.fileno())):
             return ""
-    return sys.stdin.read(SIZE_LIMIT)
+    hint = Timer(5, note, ["Waiting for standard input to end. To give none, add < /dev/null."])
+    hint.start()
+    try:
+        return sys.stdin.read(SIZE_LIMIT)
+    finally:
+        hint.cancel()
 
 
 def check_sentence(sentence: str | None) -> None:

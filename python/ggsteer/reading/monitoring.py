@@ -45,7 +45,7 @@ def monitor(
             for start in range(0, len(asked), at_once):
                 some, raw = asked[start : start + at_once], model.tokenizer.template is None
                 replies = model.batch(some, raw=raw, watch=[probe], seed=start, max_tokens=max_tokens)
-                peaks += [_peak(draft, [token.readings[0] for token in reply.tokens]) for reply in replies]
+                peaks += [peak(draft, [token.readings[0] for token in reply.tokens]) for reply in replies]
                 advance(len(some))
         return peaks
 
@@ -65,6 +65,7 @@ def conformal_threshold(scores: Sequence[float], rate: float) -> float:
     return sorted(scores)[min(len(scores), math.ceil((len(scores) + 1) * (1 - rate))) - 1]
 
 
-def _peak(watcher: Monitor, readings: list[float]) -> float:
+def peak(watcher: Monitor, readings: list[float]) -> float:
+    """The highest level that it reaches over a reply."""
     ends = range(1, len(readings) + 1)
     return max((watcher.level(readings[:end], end == len(readings)) for end in ends), default=-math.inf)

@@ -21,6 +21,7 @@ lazy from ..torch_devices import explaining_memory, free_memory
 _GIB = 2**30
 _TIMED_TOKENS = 64
 _LEAST_FREE = 2**29  # bytes for one block's activations and a slab of weights, beside the logits
+_PEAK = 1.08  # of a whole training, against that of a step of mean length
 _COPIES_OF_LOGITS = 3  # in a step and its backward pass
 
 
@@ -111,7 +112,7 @@ class TimedStep:
             _warm_up(student)
             with _watching_memory() as samples:
                 seconds = _timed(whole_step)
-        return cls(seconds, max(samples), _gpu_memory(student.device))
+        return cls(seconds, int(_PEAK * max(samples)), _gpu_memory(student.device))
 
 
 def _warm_up(student: Differentiable) -> None:

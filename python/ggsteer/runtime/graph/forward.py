@@ -18,7 +18,6 @@ from ...prefix_tree import PrefixTree
 from ...tokenizer import Tokens
 from ...torch_devices import choose_device, free_memory
 from ..batch import Rows
-from ..tensors import F16, F32
 from ..weights import Weights
 from .matrices import Matrices
 from .nodes import Graph, Node
@@ -26,7 +25,7 @@ from .parsing import PLACEHOLDER
 from .recording import record
 from .replay import Replay, multiplied_weights
 
-_HOST_ACTIVATIONS = 2**30  # bytes that one pass keeps for its backward pass, at most
+_HOST_ACTIVATIONS = 0.7 * 2**30  # bytes that one pass keeps for its backward pass, at most
 _RECORDINGS = 16  # kept, since a fit comes back to its batches
 # llama.cpp rounds activations to 8 bits before it multiplies them with quantized weights, and its cache to 16.
 _MOST_ERROR = {True: 0.25, False: 0.1}  # by whether the model is quantized
@@ -53,10 +52,10 @@ class GraphForward(Differentiable):
         graph, _ = self._recorded(prompts, replies, all_outputs=False)
         self.layers = sorted(graph.blocks)
         self._multiplied = multiplied_weights(graph.needed_for([graph.logits]))
-        self._matrices = Matrices(self._multiplied, self.device)
+        self._matrices = Matrices(self._multiplied, self.device, self._weights)
         self.error = self._error(model, prompts, replies)
         """The distance from llama.cpp's logits on a short batch, as a share of their spread."""
-        if not self.error <= _MOST_ERROR[any(each.kind not in (F32, F16) for each in self._multiplied)]:
+        if not self.error <= _MOST_ERROR[any(not each.is_exact for each in self._multiplied)]:
             raise self._refusal(f"on the {self.device.type}, its logits differ from llama.cpp's by {self.error:.0%}")
 
     def adaptable(self) -> dict[str, tuple[int, int]]:

@@ -27,7 +27,8 @@ _MOST_KEPT_WHOLE = 2**20  # values of a weight that is no matrix
 class Matrices:
     """Where all of `weights` fit unpacked, they are kept so. Else a GPU keeps as many as it can of them packed."""
 
-    def __init__(self, weights: Sequence[Stored], device: torch.device) -> None:
+    def __init__(self, weights: Sequence[Stored], device: torch.device, mapping: object) -> None:
+        self._mapping = mapping  # of the file, which a backward pass needs after all else has been let go
         self._device = device
         self._fastest = fastest_dtype(device)
         self._slab = _HOST_SLAB if device.type == "cpu" else _DEVICE_SLAB
@@ -41,8 +42,7 @@ class Matrices:
         self._whole: dict[Stored, Tensor] = {}
 
     def dtype(self, weight: Stored) -> torch.dtype:
-        """bfloat16 rounds less than the quantization did, but more than a file of floats."""
-        return torch.float32 if weight.kind in (F32, F16) else self._fastest
+        return torch.float32 if weight.is_exact else self._fastest
 
     def times(self, matrix: Stored, x: Tensor) -> Tensor:
         """x @ matrix.T, in the matrix's `dtype`."""

@@ -11,6 +11,8 @@ import numpy as np
 
 from ggsteer_convert import Array
 
+from ..tensors import F16, F32
+
 
 @dataclass(frozen=True)
 class Window:
@@ -29,6 +31,11 @@ class Stored:
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether bfloat16 would round its products by more than the file's own type has."""
+        return self.kind in (F32, F16)
 
 
 @dataclass(eq=False, slots=True)

@@ -58,9 +58,7 @@ class Replay:
         products = [
             (node, weight) for node in self._learning if node.op in _PRODUCTS and (weight := _first_weight(node))
         ]
-        wanted = sum(
-            _aligned(math.prod(node.shape) * self._matrices.dtype(weight).itemsize) for node, weight in products
-        )
+        wanted = sum(_aligned(math.prod(node.shape) * _kept_dtype(weight).itemsize) for node, weight in products)
         # In one piece, since many small ones that outlive their neighbours would double the size of the heap.
         self._room = torch.empty(int(min(wanted, self._budget)), dtype=torch.uint8, device=self._device)
         return True
@@ -133,9 +131,10 @@ class Replay:
             parts = x.detach().split([count for _, count in groups])
             each = [self._matrices.times(matrix, part) for (matrix, _), part in zip(groups, parts, strict=True)]
             product = each[0] if len(each) == 1 else torch.cat(each)
-            if node in self._learning and product.nbytes <= len(self._room):
-                self._products[node] = self._room[: product.nbytes].view(product.dtype).view_as(product).copy_(product)
-                self._room = self._room[_aligned(product.nbytes) :]
+            dtype = _kept_dtype(groups[0][0])
+            if node in self._learning and (size := product.numel() * dtype.itemsize) <= len(self._room):
+                product = self._products[node] = self._room[:size].view(dtype).view_as(product).copy_(product)
+                self._room = self._room[_aligned(size) :]
         return _Product.apply(x, product, groups, self._matrices)
 
 
@@ -145,7 +144,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, product: Tensor, groups: _Groups, matrices: Matrices) -> Tensor:
         context.groups, context.matrices = groups, matrices
-        return product.detach().float()
+        return product.to(torch.float32, copy=True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -157,6 +156,10 @@ class _Product(torch.autograd.Function):
 
 def multiplied_weights(nodes: Sequence[Node]) -> list[Stored]:
     return [weight for node in nodes if node.op in _PRODUCTS and (weight := _first_weight(node))]
+
+
+def _kept_dtype(weight: Stored) -> torch.dtype:
+    return torch.float32 if weight.is_exact else torch.bfloat16
 
 
 def _aligned(size: int) -> int:

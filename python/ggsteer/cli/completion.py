@@ -1,0 +1,38 @@
+"""Print the script that completes commands, options and dials' names in a shell.
+
+eval "$(ggsteer completion bash)"
+ggsteer completion fish | source
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from typing import Any
+
+lazy import argcomplete
+
+lazy from .. import user_dials
+lazy from ..reading import probe_library
+lazy from ..training import recipes
+
+_TAKE_DIALS = ("steer", "vector", "input")
+_TAKE_PROBES = ("watch", "monitor", "stop_on", "probe", "probes")
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=["bash", "zsh", "fish", "powershell"])
+
+
+def run(arguments: Namespace) -> None:
+    print(argcomplete.shellcode(["ggsteer"], shell=arguments.shell))
+
+
+def complete(parser: ArgumentParser) -> None:
+    """Answers the shell that asked, and exits."""
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_candidates)
+
+
+def _candidates(action: Any, **context: Any) -> Iterable[str]:
+    files = argcomplete.FilesCompleter()(**context)
+    if action.dest in _TAKE_DIALS:
+        return [*recipes.library(), *(file.stem for file in user_dials.all_files()), *files]
+    return [*probe_library.names(), *files] if action.dest in _TAKE_PROBES else files
