@@ -48,6 +48,9 @@ class Differentiable(ABC):
         self._check(prompts, replies)
         return self._hidden(prompts, replies, self.shape.layers(layers))
 
+    def settle(self) -> None:  # noqa: B027  (most have nothing to do)
+        """Before a run of passes, when the model has been at other work."""
+
     def most_tokens(self) -> int:
         """In one pass, for its backward pass to fit in memory."""
         return 2**31

@@ -2,9 +2,7 @@
 
 import codecs
 import ctypes
-import mmap
 import os
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -13,7 +11,6 @@ from typing import Any
 
 import llama_cpp
 lazy import gguf
-lazy import psutil
 
 from ggsteer_convert import Array
 from ggsteer_convert.files import check_gguf_magic
@@ -23,7 +20,7 @@ from ..shape import Shape
 from ..tokenizer import Tokenizer
 from . import devices
 from .adapters import Adapters
-from .model_files import ModelFiles
+from .model_files import UNMAPPING, ModelFiles, release_pages
 from .native import Quiet, ggml
 from .tensors import Tensors, shards_of
 
@@ -76,7 +73,7 @@ class Weights:
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocabulary_only
         if as_stored:
-            _release_mapped(shards)
+            release_pages(shards)
             params.n_gpu_layers, params.use_extra_bufts = 0, False
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         if rpc or as_stored:
@@ -106,21 +103,9 @@ class Weights:
         return value.value.decode(errors="replace") if found else None
 
 
-def _release_mapped(files: Sequence[Path]) -> None:
-    """An earlier load keeps the whole file resident, though it reads repacked copies of most of it. With a second
-    mapping, Linux would count those pages twice against this process. The ones in use come back by themselves."""
-    if sys.platform != "linux":
-        return
-    names = {str(file.resolve()) for file in files}
-    for region in psutil.Process().memory_maps(grouped=False):
-        if region.path in names and region.perms == "r--s":
-            start, stop = (int(address, 16) for address in region.addr.split("-"))
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-
-
 def _free(pointer: Any, files: ModelFiles) -> None:
     files.close()
-    with Quiet():
+    with UNMAPPING, Quiet():
         llama_cpp.llama_model_free(pointer)
 
 

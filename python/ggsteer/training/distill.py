@@ -36,6 +36,7 @@ def fit(
     first = torch.zeros(len(layers), student.shape.width) if start is None else torch.tensor(start)
     learned = (first.to(device) / unit).requires_grad_()
     count = steps(len(lessons))
+    student.settle()
     optimizer = torch.optim.Adam([learned], betas=(0.8, 0.95))
     with explaining_memory(), progress.stage("Fitting", count) as advance:
         for step, batch in zip(range(count), _batches(lessons, seed), strict=False):
@@ -66,6 +67,7 @@ def timed_step(student: Differentiable, lessons: Sequence[Lesson], layers: list[
 def typical_sizes(student: Differentiable, lessons: Sequence[Lesson], layers: list[int]) -> Array:
     """Of one unit of each layer's output, in a reply."""
     few = lessons[:GROUP]
+    student.settle()
     with torch.no_grad(), explaining_memory():
         hidden = student.hidden([each.prompt for each in few], [each.reply[:16] for each in few], layers)
     return np.median(hidden.square().mean(-1).sqrt().cpu().numpy(), axis=0)

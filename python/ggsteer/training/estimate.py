@@ -109,6 +109,7 @@ class TimedStep:
                 torch.accelerator.synchronize(student.device)
 
         with explaining_memory():
+            student.settle()
             _warm_up(student)
             with _watching_memory() as samples:
                 seconds = _timed(whole_step)

@@ -65,6 +65,7 @@ def train_lorra(
             for together in batched(prompts, model.most_branches, strict=False):
                 replies += model.greedy(together, None, _REPLY_TOKENS)
                 advance(len(together))
+        student.settle()
         plain, positive, negative = (
             _activations(
                 student, [model.tokenizer.encode_chat(f"{each} {told}".strip()) for each in questions], replies, targets

@@ -18,6 +18,7 @@ from ...prefix_tree import PrefixTree
 from ...tokenizer import Tokens
 from ...torch_devices import choose_device, free_memory
 from ..batch import Rows
+from ..model_files import release_pages
 from ..weights import Weights
 from .matrices import Matrices
 from .nodes import Graph, Node
@@ -57,6 +58,9 @@ class GraphForward(Differentiable):
         """The distance from llama.cpp's logits on a short batch, as a share of their spread."""
         if not self.error <= _MOST_ERROR[any(not each.is_exact for each in self._multiplied)]:
             raise self._refusal(f"on the {self.device.type}, its logits differ from llama.cpp's by {self.error:.0%}")
+
+    def settle(self) -> None:
+        release_pages(self._weights.files.paths())
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         """The [outputs, inputs] of each matrix in a block to which llama.cpp would apply an adapter, by name."""
