@@ -2,7 +2,7 @@
 
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import count
 from typing import Any
 
@@ -24,15 +24,14 @@ def _under(schema: Any) -> dict[str, Any]:
     return {"prompt": "Answer in JSON:", "max_tokens": 200, "seed": 0, "response_format": answer}
 
 
-HEAVY = {
-    "a prompt of 7,000 tokens": {"prompt": _text(0, 7000), "max_tokens": 1},
-    "two contrast texts of 3,000": {
-        "prompt": "Hello",
-        "max_tokens": 1,
-        "steer": {"positive": _text(1, 3000), "negative": _text(2, 3000)},
-    },
-    "a recursive anyOf": _under({"anyOf": [_TREE, {**_TREE, "minItems": 1}, {**_TREE, "maxItems": 9}]}),
-    "an enum at the limit": _under({"type": "array", "minItems": 20, "items": {"enum": [f"{n}" for n in range(1024)]}}),
+_CONTRAST = {"prompt": "Hello", "max_tokens": 1, "steer": {"positive": _text(1, 3000), "negative": _text(2, 3000)}}
+_ENUM = {"type": "array", "minItems": 20, "items": {"enum": list(map(str, range(1024)))}}
+HEAVY = {  # each with the seconds between the other client's requests
+    "a prompt of 7,000 tokens": ({"prompt": _text(0, 7000), "max_tokens": 1}, 0.25),
+    "the same, with a request each 15 s": ({"prompt": _text(1, 7000), "max_tokens": 1}, 15),
+    "two contrast texts of 3,000": (_CONTRAST, 0.25),
+    "a recursive anyOf": (_under({"anyOf": [_TREE, {**_TREE, "minItems": 1}, {**_TREE, "maxItems": 9}]}), 0.25),
+    "an enum at the limit": (_under(_ENUM), 0.25),
 }
 
 
@@ -45,10 +44,10 @@ def main() -> None:
 
         print_row("beside", "its status", "its time", "median wait", "longest wait")
         print_row("nothing", "", "", f"{np.median([first_token() for _ in range(9)]):.2f} s", "")
-        for name, body in HEAVY.items():
+        for name, (body, pause) in HEAVY.items():
             start, heavy, waits = time.perf_counter(), pool.submit(post, port, body), []
             while not (waits and heavy.done()):
-                time.sleep(0.25)
+                wait([heavy], pause)
                 waits.append(first_token())
             times = (f"{each:.2f} s" for each in (time.perf_counter() - start, np.median(waits), max(waits)))
             print_row(name, heavy.result()[0], *times)

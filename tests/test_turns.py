@@ -1,13 +1,14 @@
 """Long work is done in slices, between which others get their turn, and the slices change no result."""
 
 import threading
+from itertools import count
 
 import pytest
 
 import ggsteer
 from ggsteer import Contrast
 from ggsteer.runtime.context import Context
-from tiny import all_logits, distance, random_tokens
+from tiny import all_logits, distance, random_tokens, random_vector
 
 LONG = random_tokens(0, 700)
 
@@ -16,12 +17,26 @@ LONG = random_tokens(0, 700)
 def test_a_short_prompt_overtakes_a_long_one(gguf_of, kind):
     with ggsteer.load(gguf_of(kind), threads=1) as model:
         model.turns.limit(1e-9)
+        model.turns.wanted.set()
         long, short = (model.generation(text, None, None, True, (), {"max_tokens": 1}) for text in ("ab" * 400, "cd"))
         model.loop.add([long])
         model.loop.step()
         model.loop.add([short])
         model.loop.step()
-        assert short.finished and model.loop.context.rows_evaluated <= 64 + 3
+        assert short.finished and model.loop.context.rows_evaluated <= 2 * 64 + 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+def test_a_pass_that_is_broken_off_is_done_again(gguf_of, monkeypatch, kind):
+    with ggsteer.load(gguf_of(kind), threads=1, gpu_layers=0) as model:
+        whole = next(model.logits([LONG], [[0]], random_vector(0)))
+        model.forget()
+        model.turns.limit(1e-9)
+        nodes = count()
+        monkeypatch.setattr(model.weights, "on_device", False)
+        monkeypatch.setattr(model.turns.wanted, "is_set", lambda: next(nodes) == 200)  # within the second pass
+        assert distance(next(model.logits([LONG], [[0]], random_vector(0))), whole) < 1e-2
+        assert next(nodes) == 201
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])

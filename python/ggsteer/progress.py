@@ -82,17 +82,23 @@ def _bar() -> Iterator[_Report]:
             bar.desc, bar.n = name, done
             bar.update(0)
 
-        ended = Event()
-
-        def tick() -> None:
-            """tqdm draws only when it is told of work, and one step can take long."""
-            while not ended.wait(0.5):
-                bar.update(0)
-
-        ticker = Thread(target=tick, daemon=True)
-        ticker.start()
-        try:
+        with repeating(lambda: bar.update(0), 0.5):  # tqdm draws only when it is told of work, and a step can be long
             yield report
-        finally:
-            ended.set()
-            ticker.join()
+
+
+@contextmanager
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Calls `action` in another thread at this interval, while the block runs."""
+    ended = Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    thread = Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -15,9 +15,13 @@ from . import _tap
 from .native import Quiet
 
 MOST_SEQUENCES = 256  # llama.cpp's limit
-_NO_ROOM = 1
+_NO_ROOM, _ABORTED = 1, 2
 
 type Doses = tuple[tuple[_tap.Term, float], ...]
+
+
+class Aborted(Exception):
+    """The pass was broken off, and llama.cpp has taken its rows out of the cache again."""
 
 
 @dataclass
@@ -79,6 +83,8 @@ class Batch:
         self._columns["logits"][:count] = rows.outputs
         with Quiet() as log:
             status = llama_cpp.llama_decode(context, self._batch)
+        if status == _ABORTED:
+            raise Aborted
         if status not in (0, _NO_ROOM):
             raise Error(f"llama.cpp failed to evaluate a batch: {log.reason}.")
         return bool(status == 0)

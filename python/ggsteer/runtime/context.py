@@ -2,6 +2,8 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,6 +102,16 @@ class Context:
             raise self.unsupported(fault) from fault
         self.rows_evaluated += len(rows.tokens)
         return True
+
+    @contextmanager
+    def aborting_if(self, condition: Callable[[], bool]) -> Iterator[None]:
+        """Only the CPU asks, after each node."""
+        callback = llama_cpp.ggml_abort_callback(lambda user: condition())
+        llama_cpp.llama_set_abort_callback(self.pointer, callback, None)
+        try:
+            yield
+        finally:
+            llama_cpp.llama_set_abort_callback(self.pointer, llama_cpp.ggml_abort_callback(), None)
 
     def logits(self, row: int) -> Array:
         """Valid until the next pass."""

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import chain, groupby
 
 from ..errors import Error
-from .batch import Doses, Rows
+from .batch import Aborted, Doses, Rows
 from .context import PASS_ROWS, Context, Unsupported
 from .job import Job
 from .slots import Slots
 from .turns import Turns
 
 _Run = tuple[Job, int]  # a job, and how many of its tokens go into a pass
+_QUIET_SECONDS = 5.0  # without company, after which a long prompt is read in whole passes again
 
 
 class Loop:
@@ -25,6 +27,7 @@ class Loop:
         self._jobs: list[Job] = []
         self._crowded = False  # the cache overflowed, so admit nothing until a job ends
         self._mixes_steering = True  # in one pass, which needs each block to keep one row for each token
+        self._last_company = -math.inf  # when a job last shared the model
         self._closed = False
 
     def add(self, jobs: Iterable[Job]) -> None:
@@ -98,11 +101,16 @@ class Loop:
             prompts = sorted((run for run in runs if run[1] > 1), key=lambda run: run[1])[:1]
             sliced = [[(job, min(count, self._turns.slice_rows))] for job, count in prompts]
             return [[run for _, run in group] for _, group in neighbours] + sliced
+        if len(runs) > 1:
+            self._last_company = time.monotonic()
+        elif runs and time.monotonic() - self._last_company > _QUIET_SECONDS and not self.context.weights.on_device:
+            return [runs]  # much faster than slices, and broken off if someone comes
         # Replies go first and then the shortest prompts, so that a long one stalls nobody.
         room = min(PASS_ROWS, self._turns.slice_rows + sum(count == 1 for _, count in runs))
-        chosen = []
+        chosen: list[_Run] = []
         for job, count in sorted(runs, key=lambda run: run[1]):
-            if room:
+            would_delay_a_prompt = count > room and self._turns.slice_rows < PASS_ROWS and chosen and chosen[-1][1] > 1
+            if room and not would_delay_a_prompt:
                 chosen.append((job, min(count, room)))
                 room -= chosen[-1][1]
         return [chosen] if chosen else []
@@ -123,10 +131,16 @@ class Loop:
             rows.gauges += [job.gauges if output else [] for output in outputs]
         try:
             start = time.perf_counter()
-            if not self.context.evaluate(rows):
+            is_long = len(runs) == 1 and len(rows.tokens) > self._turns.slice_rows
+            with self.context.aborting_if(self._turns.wanted.is_set) if is_long else nullcontext():
+                has_room = self.context.evaluate(rows)
+            if not has_room:
                 self._make_room()
                 return False
             self._turns.took(len(rows.tokens), time.perf_counter() - start)
+        except Aborted:
+            self._last_company = time.monotonic()
+            return False
         except Error as fault:
             if self._mixes_steering and isinstance(fault, Unsupported) and len({job.doses[-1] for job, _ in runs}) > 1:
                 self._mixes_steering = False  # as in Gemma 3n and Gemma 4; the jobs start again, apart

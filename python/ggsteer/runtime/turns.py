@@ -4,7 +4,8 @@ import threading
 
 from .context import PASS_ROWS
 
-_FEWEST_ROWS = 32  # in a slice; fewer would waste most of a pass on fetching the weights
+_TILE = 64  # rows; on a CPU, ggml's attention takes as long for half as many
+_FEWEST_ROWS = 8
 
 
 class Turns:
@@ -16,6 +17,8 @@ class Turns:
         self._seconds: float | None = None
         self.slice_rows = PASS_ROWS
         """How much of a long text to read in one turn."""
+        self.wanted = threading.Event()
+        """Breaks off a pass that is longer than a slice."""
 
     @property
     def is_mine(self) -> bool:
@@ -23,18 +26,21 @@ class Turns:
 
     def limit(self, seconds: float) -> None:
         """From now on, slices are cut to take about this long. Their size then varies, and with it the rounding."""
-        self._seconds, self.slice_rows = seconds, _FEWEST_ROWS
+        self._seconds, self.slice_rows = seconds, _TILE
 
     def took(self, rows: int, seconds: float) -> None:
         if self._seconds and rows >= _FEWEST_ROWS:
-            self.slice_rows = max(_FEWEST_ROWS, min(PASS_ROWS, int(rows * self._seconds / seconds)))
+            fitting = rows * self._seconds / seconds
+            self.slice_rows = min(PASS_ROWS, _TILE * round(fitting / _TILE) or max(_FEWEST_ROWS, int(fitting)))
 
     def __enter__(self) -> None:
         if self.is_mine:
             self._lock.acquire()
             return
         with self._next:
-            self._lock.acquire()
+            if not self._lock.acquire(blocking=False):
+                self.wanted.set()
+                self._lock.acquire()
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()

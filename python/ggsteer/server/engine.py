@@ -11,7 +11,7 @@ from ..runtime.generation import Generation
 from ..runtime.model import Model
 from .faults import Refusal
 
-_SLICE_SECONDS = 0.15  # of one long prompt, between other clients' tokens
+_SLICE_SECONDS = 0.25  # of one long prompt, between other clients' tokens
 
 Build = Callable[[], list[Generation]]
 
@@ -61,6 +61,7 @@ class Ticket:
 class Engine:
     def __init__(self, model: Model, waiting: int) -> None:
         model.turns.limit(_SLICE_SECONDS)
+        self._wanted = model.turns.wanted
         self._capacity = model.parallel + waiting
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._tickets: set[Ticket] = set()
@@ -90,10 +91,14 @@ class Engine:
             building.add_done_callback(lambda built: self._drop(ticket, built))
             raise
         self._arrivals.put(ticket)
+        if len(self._tickets) > 1:
+            self._wanted.set()
         return ticket
 
     def release(self, ticket: Ticket) -> None:
         ticket.abandoned = True
+        if not ticket.finished:
+            self._wanted.set()
         self._tickets.discard(ticket)
 
     def close(self) -> None:
@@ -109,6 +114,7 @@ class Engine:
         running: list[Ticket] = []
         while True:
             arrived: list[Generation] = []
+            self._wanted.clear()
             while not running or not self._arrivals.empty():
                 if (arrival := self._arrivals.get()) is None:
                     return

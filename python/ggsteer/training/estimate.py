@@ -1,10 +1,8 @@
 """How long a training will take and how much memory it needs, from a few timed steps."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from threading import Event, Thread
 
 import numpy as np
 lazy import psutil
@@ -13,7 +11,7 @@ lazy import torch
 from ..backend import Backend
 from ..errors import Error
 from ..prefix_tree import PrefixTree
-from ..progress import Plan
+from ..progress import Plan, repeating
 from ..tokenizer import Tokens
 lazy from ..differentiable import Differentiable
 lazy from ..torch_devices import explaining_memory, free_memory
@@ -111,7 +109,8 @@ class TimedStep:
         with explaining_memory():
             student.settle()
             _warm_up(student)
-            with _watching_memory() as samples:
+            samples = [_resident()]  # the system keeps a peak too, but of the process's whole life
+            with repeating(lambda: samples.append(_resident()), 0.02):
                 seconds = _timed(whole_step)
         return cls(seconds, int(_PEAK * max(samples)), _gpu_memory(student.device))
 
@@ -137,21 +136,3 @@ def _timed(work: Callable[[], object]) -> float:
 
 def _resident() -> int:
     return psutil.Process().memory_info().rss
-
-
-@contextmanager
-def _watching_memory() -> Iterator[list[int]]:
-    """The system keeps a peak too, but of the process's whole life."""
-    samples, ended = [_resident()], Event()
-
-    def watch() -> None:
-        while not ended.wait(0.02):
-            samples.append(_resident())
-
-    watcher = Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield samples
-    finally:
-        ended.set()
-        watcher.join()
