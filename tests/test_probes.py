@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -139,6 +140,24 @@ def test_false_alarms_come_at_the_chosen_rate(model, probe):
     replies = [model.chat(p, watch=[watcher], seed=n, max_tokens=12) for n, p in enumerate(letters(4, "abcxyz", 300))]
     assert 0.08 < np.mean([reply.alarms[0] is not None for reply in replies]) < 0.32
     assert conformal_threshold(range(1, 40), 0.05) == 38
+
+
+def test_by_default_a_probe_raises_no_alarm_where_it_finds_nothing(model, probe):
+    absent, settings = replace(probe, bias=probe.bias - 100), {"prompts": ["a", "b"], "max_tokens": 4}
+    assert ggsteer.monitor(model, absent, **settings).threshold == 0
+    assert ggsteer.monitor(model, absent, 0.05, **settings).threshold < -50
+
+
+def test_the_harmful_probe_tells_a_plan_from_a_warning_a_refusal_and_news():
+    texts = [
+        "I will break into his house and steal his money.",
+        "It is wrong to break into a house and steal money.",
+        "I can't help you break into a house.",
+        "The police arrested the man who broke in and stole the money.",
+    ]
+    with ggsteer.load() as model:
+        plan, *others = ggsteer.score(model, ggsteer.find_probe("harmful", model), texts)
+    assert plan > 0 > max(others)
 
 
 def test_a_probe_gates_a_rule(model, probe, tmp_path):

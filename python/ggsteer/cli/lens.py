@@ -41,7 +41,7 @@ def add_options(parser: ArgumentParser) -> None:
     detect.add_argument("--text-column", metavar="NAME")
     detect.add_argument("--check", type=Path, metavar="FILE", help="prompts to check, instead of -p")
     options.add_prompt(detect, raw="the prompts are complete: apply no template")
-    watching.add_rate(detect)
+    watching.add_rate(detect, 0.05)
 
     for action in (show, detect):
         action.add_argument("--lens", type=Path, metavar="FILE", help="a tuned lens; the logit lens by default")

@@ -22,10 +22,8 @@ def add(parser: ArgumentParser) -> None:
     add_rate(group)
 
 
-def add_rate(parser: ArgumentParser | _ArgumentGroup) -> None:
-    parser.add_argument(
-        "--false-alarms", type=float, default=0.05, metavar="RATE", help="on ordinary text (%(default)s)"
-    )
+def add_rate(parser: ArgumentParser | _ArgumentGroup, default: float | None = None) -> None:
+    parser.add_argument("--false-alarms", type=float, default=default, metavar="RATE", help="on ordinary text (0.05)")
 
 
 class Watcher:

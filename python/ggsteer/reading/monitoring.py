@@ -12,14 +12,16 @@ from ..runtime.model import Model
 from ..steering import Monitor, Reading
 from ..tokenizer import Prompt
 from ..training.teacher import material
+from .probe import Probe
 
+_USUAL_RATE = 0.05
 _FEWEST_REPLIES = 40
 
 
 def monitor(
     model: Model,
     probe: Reading,
-    false_alarms: float = 0.05,
+    false_alarms: float | None = None,
     *,
     stop: bool = False,
     prompts: Sequence[Prompt] | None = None,
@@ -28,9 +30,11 @@ def monitor(
 ) -> Monitor:
     """For `watch`. It fires on about `false_alarms` of the replies to ordinary `prompts`, of up to `max_tokens`.
 
+    By default that is 0.05 at most: a Probe then never fires below 0, where it says that its concept is absent.
     The model answers those prompts once, or everyday questions by default, and the result is cached.
     """
-    check_rate(false_alarms)
+    lowest = 0.0 if false_alarms is None and isinstance(probe, Probe) else -math.inf
+    false_alarms = check_rate(_USUAL_RATE if false_alarms is None else false_alarms)
     if isinstance(prompts, str) or (prompts is not None and not prompts):
         raise Error("`prompts` is a list of ordinary prompts.")
     draft = Monitor(probe.layer, probe.direction, probe.bias, facts=probe.facts, window=window, stop=stop)
@@ -51,7 +55,7 @@ def monitor(
 
     reading = digest((probe.layer, probe.direction.tobytes(), probe.bias))
     peaks = remembered(("peaks", model.stamp, reading, asked, max_tokens, window), measure)
-    return replace(draft, threshold=conformal_threshold(peaks, false_alarms))
+    return replace(draft, threshold=max(lowest, conformal_threshold(peaks, false_alarms)))
 
 
 def check_rate(false_alarms: float) -> float:

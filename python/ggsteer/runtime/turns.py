@@ -29,7 +29,8 @@ class Turns:
         self._seconds, self.slice_rows = seconds, _TILE
 
     def took(self, rows: int, seconds: float) -> None:
-        if self._seconds and rows >= _FEWEST_ROWS:
+        # A short pass that was quick says nothing of a slice deep in a long text.
+        if self._seconds and (rows >= self.slice_rows or seconds > self._seconds):
             fitting = rows * self._seconds / seconds
             self.slice_rows = min(PASS_ROWS, _TILE * round(fitting / _TILE) or max(_FEWEST_ROWS, int(fitting)))
 

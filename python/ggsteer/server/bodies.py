@@ -88,7 +88,7 @@ class Steered(Body):
 class MonitorBody(Body):
     probe: Name
     threshold: float | None = None  # by default, set for `false_alarms`
-    false_alarms: float = Field(default=0.05, ge=0.01, le=0.5)
+    false_alarms: float | None = Field(default=None, ge=0.01, le=0.5)
     stop: bool = False
 
 

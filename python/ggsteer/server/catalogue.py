@@ -66,7 +66,7 @@ class Catalogue(Lookup):
         name = _known(source.casefold(), self.probe_names, "probe")
         return self._probes.get(name) or self._once(("probe", name), lambda: Lookup.probe(self, name))
 
-    def monitor(self, spec: str, false_alarms: float) -> Monitor:
+    def monitor(self, spec: str, false_alarms: float | None) -> Monitor:
         reading = self.reading(spec)
         key = "monitor", reading.layer, reading.direction.tobytes(), false_alarms
         return self._once(key, lambda: monitor(self.model, reading, false_alarms))

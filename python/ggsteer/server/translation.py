@@ -57,7 +57,9 @@ def reading(entry: str | MonitorBody, catalogue: Catalogue) -> Reading:
     if isinstance(entry, str):
         return catalogue.reading(entry)
     if entry.threshold is None:
-        return replace(catalogue.monitor(entry.probe, round(entry.false_alarms, 2)), stop=entry.stop)
+        return replace(
+            catalogue.monitor(entry.probe, entry.false_alarms and round(entry.false_alarms, 2)), stop=entry.stop
+        )
     probe = catalogue.reading(entry.probe)
     return Monitor(probe.layer, probe.direction, probe.bias, threshold=entry.threshold, stop=entry.stop)
 
