@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from ggsteer.cli import main
 from ggsteer.runtime.devices import local_gpus
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("long", deadline=None, max_examples=1500, database=None)

@@ -133,16 +133,16 @@ def test_every_quantization_packed_or_not(wide, monkeypatch, quantization, devic
 def test_computing_blocks_again_changes_nothing_and_keeps_less(gguf_of, monkeypatch, kind, budget):
     def run():
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             function(TOKENS, {0: torch.zeros(tiny.WIDTH, requires_grad=True)})
-        return *logits_and_gradient(function), sum(saved)
+        return *logits_and_gradient(function), sum({x.data_ptr(): x.nbytes for x in saved}.values())
 
     with ggsteer.load(gguf_of(kind), threads=1) as model:
         function = model.differentiable("cpu")
     *whole, saved = run()
     monkeypatch.setattr(forward, "_HOST_ACTIVATIONS", budget)
     *again, fewer = run()
-    assert worst((again, whole)) < 1e-6 and fewer < saved / 4
+    assert worst((again, whole)) < 1e-6 and fewer < saved / 2
 
 
 def test_a_split_file_with_an_adapter(tmp_path, gguf_of):

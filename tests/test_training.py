@@ -405,7 +405,8 @@ def test_a_recipe_is_trained_once_for_a_model_without_a_bundled_vector(model, mo
     assert (first.strength, first.vector.facts.sentence) == (0.5, "Talk like a pirate.")
 
 
-def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch):
+def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("GGSTEER_DATA", str(tmp_path))  # without the dials of other tests
     monkeypatch.setattr(teacher, "teach", None)
     listed = json.loads(cli("list", "--json")[0])
     assert len(listed) == len(recipes.library()) >= 17
