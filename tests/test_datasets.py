@@ -44,6 +44,7 @@ def load(tmp_path):
         ("d.csv", "\nMoods, January\n,\n" + CLEAN + ",\n\n"),
         ("d.tsv", 'id\tnegative\tpositive\n1\tI lost; again\tI won, at last\n2\t"A ""bad""\nday"\tTrès bien\n'),
         ("d.json", RECORDS),
+        ("d.jsonl", json.dumps(RECORDS, indent=2)),
         ("d.json", {"name": "moods", "data": RECORDS}),
         ("d.json", [list(record.values()) for record in RECORDS]),
         ("d.json", [["negative", "positive"], *zip(PAIRS.negative, PAIRS.positive, strict=True)]),

@@ -28,7 +28,8 @@ def run(arguments: Namespace) -> None:
 
 def complete(parser: ArgumentParser) -> None:
     """Answers the shell that asked, and exits."""
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_candidates)
+    completer: Any = _candidates  # any callable will do, though its annotations ask for a class
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=completer)
 
 
 def _candidates(action: Any, **context: Any) -> Iterable[str]:

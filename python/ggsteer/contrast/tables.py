@@ -38,7 +38,7 @@ def read(path: Path, expected: Sequence[str]) -> Any:
         if suffix in (".csv", ".tsv"):
             return delimited.records(text, names)
         if suffix in _JSON:
-            return _json(text, by_line=suffix != ".json")
+            return _json(text, by_line=suffix != ".json" and not re.match(r"\s*\[ *\n", text))
     except Error as fault:
         raise Error(f"{path}: {fault}") from fault
     lines = filter(str.strip, text.split("\n"))
