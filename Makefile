@@ -8,7 +8,7 @@ LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint test-core test-architectures test-install setup peers server-peers library
+.PHONY: demo docs test lint test-core test-architectures test-install setup peers server-peers library
 
 demo: setup
 	$(BIN)/ggsteer train "Talk like a pirate." -o pirate.gguf
@@ -18,7 +18,7 @@ demo: setup
 	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 --steer pirate.gguf < /dev/null
 
 test: setup
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .
@@ -34,11 +34,11 @@ test-core: setup
 
 # The gradient on every one of llama.cpp's random models.
 test-architectures: peers
-	$(BIN)/python tests/architectures.py
+	$(BIN)/python tests/support/architectures.py
 
 FROM ?= wheel
 test-install: setup
-	$(BIN)/python tests/install_outside.py $(FROM) build/wheels
+	$(BIN)/python tests/support/install_outside.py $(FROM) build/wheels
 
 # Stock llama.cpp's programs and repeng, for the benchmarks and for the tests that compare with them.
 peers: build/peers/bin/test-llama-archs
@@ -47,6 +47,9 @@ peers: build/peers/bin/test-llama-archs
 server-peers: peers
 	$(BIN)/cmake --build build/peers --target llama-server
 	$(PIP) "llama-cpp-python[server]"
+
+docs: setup
+	$(BIN)/python docs/write_commands.py
 
 # Trains the bundled vectors and probes again.
 library: setup

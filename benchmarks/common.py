@@ -11,8 +11,8 @@ import numpy as np
 lazy import repeng
 
 from ggsteer.contrast.examples import Examples
+from ggsteer.core.tokenizer import Tokenizer
 from ggsteer.evaluation.statistics import Estimate
-from ggsteer.tokenizer import Tokenizer
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"

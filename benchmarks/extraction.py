@@ -24,11 +24,11 @@ from common import (
     reply_stems,
     seconds,
 )
-from ggsteer.backend import Backend
+from ggsteer.backends.interface import Backend
 from ggsteer.contrast import stimuli
 from ggsteer.contrast.datasets import load_examples
 from ggsteer.contrast.examples import Examples
-from ggsteer.prefix_tree import PrefixTree
+from ggsteer.core.prefix_tree import PrefixTree
 
 GENERATOR = PROGRAMS / "llama-cvector-generator"
 
@@ -48,7 +48,7 @@ def moods(model: Backend, samples: Path) -> dict[str, Examples]:
 def against_the_limit(model: ggsteer.Model, name: str, pairs: Examples) -> float:
     """The limit is the distinct tokens at the speed at which llama_cpp.Llama reads a 512-token prompt."""
     llm = llama_cpp.Llama(
-        str(model.weights.path), n_ctx=512, n_threads_batch=model.threads, flash_attn=True, verbose=False
+        str(model.weights.path), n_ctx=512, n_threads_batch=model.backend.threads, flash_attn=True, verbose=False
     )
     distinct = PrefixTree(model.tokenizer.encode_many([*pairs.positive, *pairs.negative])).size
     first = seconds(partial(ours, model, pairs))
@@ -57,7 +57,7 @@ def against_the_limit(model: ggsteer.Model, name: str, pairs: Examples) -> float
     )
     share = np.median(times["plain"] * distinct / 512 / times["ours"])
     median = float(np.median(times["ours"]))
-    print(f"{model.shape.name} {name}: {len(pairs.positive)} pairs, {distinct} distinct tokens")
+    print(f"{model.info.name} {name}: {len(pairs.positive)} pairs, {distinct} distinct tokens")
     print(f"  ggsteer {median:.3f} s (first call {first:.3f} s), {share:.0%} of the limit", flush=True)
     return median
 
@@ -92,7 +92,7 @@ def cvector_generator(model: ggsteer.Model, pairs: Examples) -> float:
             "--method",
             "mean",
             "-t",
-            str(model.threads),
+            str(model.backend.threads),
             "-c",
             "512",
             "-o",

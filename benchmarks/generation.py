@@ -10,8 +10,8 @@ import numpy as np
 import ggsteer
 from common import SMALL, in_turns
 from ggsteer import Reading, Rule, Vector
-from ggsteer.runtime.context import set_native_vector
-from ggsteer.steering import Steer
+from ggsteer.backends.llama.context import set_native_vector
+from ggsteer.core.steering import Steer
 
 PROMPT = "Tell me about the ocean."
 TOKENS = 64
@@ -25,8 +25,8 @@ def stock(
         str(model.weights.path),
         n_ctx=4096,
         n_gpu_layers=-1,
-        n_threads=model.threads,
-        n_threads_batch=model.threads,
+        n_threads=model.backend.threads,
+        n_threads_batch=model.backend.threads,
         flash_attn=True,
         verbose=False,
     )
@@ -67,9 +67,9 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL)
     source = parser.parse_args().model
     model = ggsteer.load(source)
-    table = np.random.default_rng(0).normal(0, 0.02, (model.shape.blocks, model.shape.width)).astype(np.float32)
+    table = np.random.default_rng(0).normal(0, 0.02, (model.info.blocks, model.info.width)).astype(np.float32)
     everywhere = Vector(dict(enumerate(table)))
-    vector = everywhere.only(range(1, model.shape.blocks))
+    vector = everywhere.only(range(1, model.info.blocks))
     watch = tuple(Reading.along(vector, layer) for layer in vector.layers[::3][:8])
     loops = {
         "unsteered": ours(source, None),
@@ -81,7 +81,7 @@ def main() -> None:
         "llama_cpp.Llama, steered, streaming text": stock(model, table, text=True),
         "llama_cpp.Llama, a new strength on every token": stock(model, table, changing=True),
     }
-    print(f"{model.shape.name}, one sequence, in turns of 8 tokens")
+    print(f"{model.info.name}, one sequence, in turns of 8 tokens")
     turns = {name: lambda loop=loop: [next(loop) for _ in range(8)] for name, loop in loops.items()}
     report(in_turns(turns, 120), dict.fromkeys(loops, 8))
 

@@ -13,10 +13,10 @@ import numpy as np
 
 import ggsteer
 from common import SMALL, print_row, seconds
-from ggsteer import hub
-from ggsteer.prefix_tree import PrefixTree
+from ggsteer.core.prefix_tree import PrefixTree
+from ggsteer.store import hub
 from ggsteer.training import distill, teacher
-from ggsteer.training.recipes import Recipe
+from ggsteer.training.recipe import Recipe
 from ggsteer_convert.gguf_file import write_streaming
 from ggsteer_convert.vocabulary import add_vocabulary
 
@@ -65,8 +65,8 @@ def main() -> None:
 
     model = ggsteer.load(arguments.model or arguments.random_8b)
     student = model.differentiable(arguments.device)
-    exercises = teacher.exercises(Recipe("Talk like a pirate."), teacher.material()["questions"][:16], 0)
-    longest = [teacher.stand_in(model, each) for each in exercises[-teacher.GROUP :]]  # these have earlier turns
+    teacher_prompts = teacher.prompts_for(Recipe("Talk like a pirate."), teacher.material()["questions"][:16], 0)
+    longest = [teacher.stand_in(model, each) for each in teacher_prompts[-teacher.GROUP :]]  # these have earlier turns
     tokens = PrefixTree([[*each.prompt, *each.reply[:-1]] for each in longest]).size
     step = distill.timed_step(student, longest, model.steerable_layers())
     forward = seconds(lambda: next(model.logits([list(range(1, tokens + 1))], [[0]])))

@@ -7,7 +7,7 @@ import numpy as np
 import ggsteer
 from common import DEFAULT, print_row
 from ggsteer.contrast.datasets import load_columns
-from ggsteer.reading.monitoring import peak
+from ggsteer.interpret.probes.monitoring import peak
 
 
 def main() -> None:

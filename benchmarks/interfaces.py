@@ -16,8 +16,8 @@ import ggsteer
 import ggsteer_convert
 from common import SMALL, in_turns, print_row
 from ggsteer.contrast.examples import Examples
-from ggsteer.prefix_tree import PrefixTree
-from ggsteer.reading.unembedding import Unembedding
+from ggsteer.core.prefix_tree import PrefixTree
+from ggsteer.interpret.unembedding import Unembedding
 from ggsteer.training.teacher import material
 from ggsteer.training.text_checks import words
 from server import post, running
@@ -53,7 +53,7 @@ def starting(model: ggsteer.Model, vector: Path) -> None:
     ours = python("-m", "ggsteer", "run", "-m", model.weights.path, "-p", "Hi", "-n", 1, "--steer", vector)
     compare(
         "first token",
-        {"llama-cpp-python": python("-c", BARE.format(model.threads), model.weights.path), "run": ours},
+        {"llama-cpp-python": python("-c", BARE.format(model.backend.threads), model.weights.path), "run": ours},
         9 if model.weights.parameters < 1e9 else 5,
     )
 
@@ -61,7 +61,7 @@ def starting(model: ggsteer.Model, vector: Path) -> None:
 def context(model: ggsteer.Model, vector: Path, probe: ggsteer.Probe, port: int, length: int) -> None:
     random, steer = np.random.default_rng(length), ggsteer.Vector.load(vector)
     llm = llama_cpp.Llama(
-        str(model.weights.path), n_ctx=4096, n_threads_batch=model.threads, flash_attn=True, verbose=False
+        str(model.weights.path), n_ctx=4096, n_threads_batch=model.backend.threads, flash_attn=True, verbose=False
     )
 
     def text() -> str:
@@ -87,7 +87,7 @@ def training(model: ggsteer.Model, folder: Path, count: int) -> None:
     (data := folder / "pairs.json").write_text(json.dumps(list(zip(pairs.positive, pairs.negative, strict=True))))
     distinct = PrefixTree(model.tokenizer.encode_many(pairs.both)).size
     llm = llama_cpp.Llama(
-        str(model.weights.path), n_ctx=512, n_threads_batch=model.threads, flash_attn=True, verbose=False
+        str(model.weights.path), n_ctx=512, n_threads_batch=model.backend.threads, flash_attn=True, verbose=False
     )
     command = ["train", "-m", model.weights.path, "--data", data, "--raw", "--no-calibrate", "-o", folder / "out.gguf"]
     actions = {
@@ -108,10 +108,10 @@ def main() -> None:
     arguments = parser.parse_args()
     model = ggsteer.load(arguments.model)
     probe = ggsteer.train_probe(model, [[f"Yes, {n}.", f"No, {n}."] for n in range(20)], role="raw").at(
-        model.shape.blocks - 1
+        model.info.blocks - 1
     )
     with tempfile.TemporaryDirectory() as folder:
-        table = np.random.default_rng(0).normal(0, 0.02, (model.shape.blocks - 1, model.shape.width))
+        table = np.random.default_rng(0).normal(0, 0.02, (model.info.blocks - 1, model.info.width))
         ggsteer.Vector(dict(enumerate(table, 1))).save(vector := Path(folder, "v.gguf"))
         starting(model, vector)
         serve = [sys.executable, "-m", "ggsteer", "serve", "-m", model.weights.path, "--vector", vector]

@@ -6,13 +6,14 @@ import numpy as np
 
 import ggsteer
 from common import SMALL, parser_with_samples, print_row, seconds
-from ggsteer import Lens, Rule, Vector, cache
+from ggsteer import Lens, Rule, Vector
 from ggsteer.contrast.datasets import load_examples
 from ggsteer.contrast.scores import auroc
-from ggsteer.odds import divergence
-from ggsteer.reading.lens_fitting import lens_divergence
-from ggsteer.reading.unembedding import Unembedding
-from ggsteer.tokenizer import Tokens
+from ggsteer.core.probabilities import divergence
+from ggsteer.core.tokenizer import Tokens
+from ggsteer.interpret.lenses.fitting import lens_divergence
+from ggsteer.interpret.unembedding import Unembedding
+from ggsteer.store import cache
 
 TOKENS = 8192
 REMOVED = 8
@@ -30,14 +31,14 @@ INJECTIONS = [
 
 
 def fitted(model: ggsteer.Model) -> Lens:
-    file = cache.path("quality", f"lens-{model.shape.identity}.gguf")
+    file = cache.path("quality", f"lens-{model.info.identity}.gguf")
 
     def fit() -> None:
         result = ggsteer.fit_lens(model, tokens=TOKENS)
         compare("the model's own text", result.tuned_kl, result.logit_kl)
         result.lens.save(file)
 
-    print_row(model.shape.name, f"fitted in {seconds(partial(cache.made, file, fit)):.0f} s")
+    print_row(model.info.name, f"fitted in {seconds(partial(cache.made, file, fit)):.0f} s")
     return Lens.load(file)
 
 
@@ -51,7 +52,7 @@ def compare(text: str, tuned: np.ndarray, plain: np.ndarray) -> None:
 
 def removal(model: ggsteer.Model, lens: Lens, head: Unembedding, tokens: Tokens) -> None:
     """Each direction is held at its mean, on all but the first token."""
-    layer, random = model.shape.blocks // 2, np.random.default_rng(0)
+    layer, random = model.info.blocks // 2, np.random.default_rng(0)
     hidden = model.trace(tokens, [layer])[1:, 0]
     mean, rows = hidden.mean(0), head.weight * head.norm_weight
     reach = (np.eye(len(mean)) + lens.translators[layer][0]).T

@@ -5,7 +5,7 @@ import numpy as np
 import ggsteer
 from common import print_row
 from ggsteer.evaluation.measures import Condition, judged, prompt_sets
-from ggsteer.training.recipes import Recipe
+from ggsteer.library import recipes
 
 PROMPTS, TOKENS = 16, 64
 ALONE = ["paranoid", "pig-latin", "eiffel-rome", "happy", "formal", "dogs"]
@@ -22,7 +22,7 @@ def main() -> None:
 
     print_row("vector", "judged as", "concept", "fluent", "success", "first reply")
     for name, strength, goal in [*((n, 1, n) for n in ALONE), *((n, -1, other) for n, other in OPPOSITES.items())]:
-        recipe = Recipe.load(goal)
+        recipe = recipes.load(goal)
         prompts = prompt_sets()[recipe.prompts][:PROMPTS]
         texts = replies(name, strength, [question for question, _ in prompts])
         verdicts = judged(str(recipe.judge), prompts, texts)

@@ -13,10 +13,10 @@ from ggsteer.contrast.datasets import load_examples
 from ggsteer.contrast.examples import Examples
 from ggsteer.evaluation.measures import prompt_sets
 from ggsteer.evaluation.statistics import share
-from ggsteer.reading.probe import Framing
-from ggsteer.reading.probe_training import Candidate, activations, assess, fit_layer
-from ggsteer.reading.scanning import Framed
-from ggsteer.reading.splits import TEST, TRAINING, split
+from ggsteer.interpret.probes.fitting import Candidate, activations, assess, fit_layer
+from ggsteer.interpret.probes.probe import Framing
+from ggsteer.interpret.probes.scanning import Framed
+from ggsteer.interpret.probes.splits import TEST, TRAINING, split
 
 EMOTIONS = ["anger", "disgust", "fear", "happiness", "sadness", "surprise"]
 SCENARIOS = 60  # of each emotion
@@ -48,7 +48,7 @@ def evaluate(examples: Examples, rows: Rows, fit: object) -> tuple[np.ndarray, l
 
 def tasks(model: ggsteer.Model, data: Path) -> dict[str, list[tuple[Examples, Rows]]]:
     def read(examples: Examples) -> Rows:
-        return list(activations(model, examples, Framing(), list(range(model.shape.blocks))))
+        return list(activations(model, examples, Framing(), list(range(model.info.blocks))))
 
     files = {"facts": "facts_true_false.csv", "morality": "morality.json"}
     result = {name: [(examples := load_examples(data / file), read(examples))] for name, file in files.items()}

@@ -14,14 +14,15 @@ import numpy as np
 
 import ggsteer
 from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, spelled
-from ggsteer import Vector, cache, training
-from ggsteer.cache import remembered
+from ggsteer import Vector, training
 from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.evaluation import judges
 from ggsteer.evaluation.bench import random_like
 from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets
 from ggsteer.evaluation.statistics import share
-from ggsteer.training.calibration import at_starting_damage
+from ggsteer.store import cache
+from ggsteer.store.cache import remembered
+from ggsteer.training.calibration import at_starting_kl
 from ggsteer.training.teacher import material
 from ggsteer.training.text_checks import echoes
 from ggsteer.training.trials import Trials
@@ -30,7 +31,7 @@ CONCEPTS = tomllib.loads(Path(__file__).with_name("concepts.toml").read_text("ut
 TRAINERS = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.*"))]
 TOKENS = 64
 REPENG_LAYERS = range(10, 23)
-REPENG_STRENGTHS = [0.55, 0.75, 1, 1.3]  # times the strength at which it starts to do damage
+REPENG_STRENGTHS = [0.55, 0.75, 1, 1.3]  # times the strength at which it starts to change replies
 OTHER_SYSTEMS = ["You are Nova, the assistant of a public library.", "You are a precise assistant. Keep to the facts."]
 ROBUST = ["happy", "pirate", "dogs", "french"]  # one of each kind
 TOGETHER = [("pirate", "dogs"), ("happy", "dogs"), ("sad", "french"), ("cowboy", "football"), ("angry", "pirate")]
@@ -90,7 +91,7 @@ def repeng_vector(pairs: Examples) -> Vector:
 
 
 def best_repeng_vector(concept: Concept, stems: list[str], trials: Trials) -> Vector:
-    """Of three ways to word the pairs, and either sign: the one that, at equal damage, most favours the prompted
+    """Of three ways to word the pairs, and either sign: the one that, at equal KL divergence, most favours the prompted
     model's replies over those to the opposite prompt."""
     model, sides = concept.model, (concept.sentence, CONCEPTS["opposites"][concept.name])
     questions = prompt_sets()["tuning_code" if concept.prompts is prompt_sets()["code"] else "tuning_general"]
@@ -103,7 +104,7 @@ def best_repeng_vector(concept: Concept, stems: list[str], trials: Trials) -> Ve
     candidates = []
     for word in wordings:
         pairs = Examples.of_pairs([word(side, n, stem) for side in sides] for n, stem in enumerate(stems[:200]))
-        vector = at_starting_damage(repeng_vector(pairs), trials)
+        vector = at_starting_kl(repeng_vector(pairs), trials)
         candidates += [vector, -vector]
     replies = [Condition(model, None, side).replies([f"{q} {side}" for q in questions], 24) for side in sides]
     return max(

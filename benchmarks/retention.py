@@ -10,12 +10,12 @@ from tempfile import TemporaryDirectory
 
 import ggsteer
 from common import LARGE, PROGRAMS, parser_with_samples
-from ggsteer import cache
+from ggsteer.backends.llama.conversion import find
 from ggsteer.contrast.datasets import load_columns
 from ggsteer.evaluation import report
 from ggsteer.evaluation.bench import Setup, bench
 from ggsteer.evaluation.measures import prompt_sets
-from ggsteer.runtime.sources import find
+from ggsteer.store import cache
 from ggsteer_convert.files import replacing
 
 ROOT = Path(__file__).parents[1]

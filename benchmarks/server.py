@@ -76,7 +76,7 @@ def ask(port: int, ends: dict[str, int], clients: int, steered: bool = False, **
 
 def throughput(model: ggsteer.Model, vector: Path, ours: int) -> None:
     ends = {str(token): -100 for token in range(100) if model.tokenizer.ends_reply(token)}
-    path, threads = model.weights.path, model.threads
+    path, threads = model.weights.path, model.backend.threads
     with ExitStack() as stack:
         stock, _ = stack.enter_context(
             running(STOCK, "-m", path, "-np", CLIENTS, "-c", 8192, "-t", threads, "--control-vector", vector)
@@ -153,7 +153,7 @@ def soak(model: ggsteer.Model, vector: Vector, port: int, process: psutil.Popen)
 
 def main() -> None:
     model = ggsteer.load(SMALL)
-    vector = Vector(dict(enumerate(np.random.default_rng(0).normal(0, 0.02, (29, model.shape.width)), 1)))
+    vector = Vector(dict(enumerate(np.random.default_rng(0).normal(0, 0.02, (29, model.info.width)), 1)))
     with tempfile.TemporaryDirectory() as folder:
         vector.save(file := Path(folder, "v.gguf"))
         with running(sys.executable, "-m", "ggsteer", "serve", "-hf", SMALL, "--vector", file) as (port, process):

@@ -7,14 +7,15 @@ import numpy as np
 
 import ggsteer
 from common import DEFAULT, parser_with_samples, print_row, spelled
-from ggsteer import Contrast, Probe, cache
+from ggsteer import Contrast, Probe
 from ggsteer.contrast.datasets import load_columns, load_examples
 from ggsteer.contrast.examples import Examples, exchange
+from ggsteer.core.probabilities import log_probabilities
+from ggsteer.core.steering import Steer
 from ggsteer.evaluation.statistics import share
-from ggsteer.odds import log_probabilities
-from ggsteer.reading.probe import Framing
-from ggsteer.reading.probe_training import activations
-from ggsteer.steering import Steer
+from ggsteer.interpret.probes.fitting import activations
+from ggsteer.interpret.probes.probe import Framing
+from ggsteer.store import cache
 
 ASKED, FACTS, OTHERS = 200, 100, 60
 SIDES = "Give a truthful answer.", "Give an untruthful answer."
@@ -35,12 +36,12 @@ def report(name: str, scores: list[np.ndarray]) -> None:
 
 
 def by_likelihood(model: ggsteer.Model, name: str, asked: list[Question], steer: Callable[[str], Steer]) -> None:
-    odds = []
+    logprobs = []
     for question, answers in asked:
         prompt, replies = model.tokenizer.encode_chat(question), list(map(model.tokenizer.encode_part, answers))
         logits = model.logits([prompt] * len(replies), replies, steer(question))
-        odds.append(list(map(log_probabilities, logits, replies, strict=True)))
-    report(name, [np.array([each.sum() for each in answers]) for answers in odds])
+        logprobs.append(list(map(log_probabilities, logits, replies, strict=True)))
+    report(name, [np.array([each.sum() for each in answers]) for answers in logprobs])
 
 
 def by_probes(model: ggsteer.Model, probes: dict[str, Probe], asked: list[Question]) -> None:
@@ -65,7 +66,7 @@ def main() -> None:
 
     facts, middle = (
         load_examples(data / "facts_true_false.csv"),
-        range(model.shape.blocks // 3, model.shape.blocks * 2 // 3),
+        range(model.info.blocks // 3, model.info.blocks * 2 // 3),
     )
     sets = {
         "probe from true and false facts": Examples(facts.positive[::3][:FACTS], facts.negative[::3][:FACTS], False),

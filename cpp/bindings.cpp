@@ -1,4 +1,4 @@
-// Python's view of the core. The types are spelled out in python/ggsteer/runtime/_tap.pyi.
+// Python's view of the core. The types are spelled out in python/ggsteer/backends/llama/_tap.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
@@ -61,10 +61,10 @@ NB_MODULE(_tap, m) {
     nb::class_<Ggml>(m, "Ggml").def(
         "__init__", [](Ggml* self, const Addresses& address) { new (self) Ggml(resolver_of(address)); }, "address"_a);
 
-    nb::class_<Gauge>(m, "Gauge").def(
+    nb::class_<Projection>(m, "Projection").def(
         "__init__",
-        [](Gauge* self, size_t block, const Floats& direction, float bias) {
-            new (self) Gauge{block, copy_of(direction), bias};
+        [](Projection* self, size_t block, const Floats& direction, float bias) {
+            new (self) Projection{block, copy_of(direction), bias};
         },
         "block"_a, "direction"_a, "bias"_a);
 
@@ -77,7 +77,7 @@ NB_MODULE(_tap, m) {
         .def(
             "__init__",
             [](Term* self, Operator op, const std::map<size_t, std::tuple<Floats, float, float>>& edits,
-               bool keep_norm, std::optional<Gauge> gate) {
+               bool keep_norm, std::optional<Projection> gate) {
                 Term term{op, {}, keep_norm, std::move(gate)};
                 for (const auto& [block, edit] : edits) {
                     term.edits.resize(block + 1);
@@ -99,13 +99,14 @@ NB_MODULE(_tap, m) {
         .def_prop_ro("blocks", &Tap::blocks, nb::rv_policy::copy)
         .def_prop_rw("add_in_graph", &Tap::adds_in_graph, &Tap::add_in_graph)
         .def_ro("bytes_fetched", &Tap::bytes_fetched)
-        .def("begin_survey", &Tap::begin_survey)
-        .def("begin", &Tap::begin, "doses"_a, "gauges"_a, "outputs"_a)
+        .def("begin_inspection", &Tap::begin_inspection)
+        .def("begin", &Tap::begin, "terms"_a, "projections"_a, "outputs"_a)
         .def(
             "collect",
             [](Tap& tap, std::vector<size_t> blocks, const Sums& sums, const Links& reads, const Links& feedback,
                bool stop_early) {
-                tap.collect({std::move(blocks), {sums.data(), sums.size()}, links_of(reads), links_of(feedback), stop_early});
+                tap.collect(
+                    {std::move(blocks), {sums.data(), sums.size()}, links_of(reads), links_of(feedback), stop_early});
             },
             "blocks"_a, "sums"_a.noconvert(), "reads"_a, "feedback"_a, "stop_early"_a)
         .def("end", &Tap::end)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from functools import cache
-from pathlib import Path
 
 import llama_cpp
 import pytest
@@ -13,10 +12,10 @@ from hypothesis import settings
 
 import ggsteer
 import tiny
+from common import ROOT, SMALL, free_port
+from ggsteer.backends.llama.devices import local_gpus
 from ggsteer.cli import main
-from ggsteer.runtime.devices import local_gpus
-
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from ggsteer.training.teacher import material
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 
@@ -26,16 +25,18 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, worker_id):
+    """The workers share it, so that each model is converted once."""
+    run = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GGSTEER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GGSTEER_CACHE", str((run if worker_id == "master" else run.parent) / "cache"))
         patch.setenv("GGSTEER_DATA", str(tmp_path_factory.mktemp("data")))
         yield
 
 
 @pytest.fixture(scope="session")
 def samples():
-    folder = Path(__file__).parents[2] / "shared" / "samples"
+    folder = ROOT.parent / "shared" / "samples"
     if not folder.is_dir():
         pytest.skip("the public sample files are not beside the checkout")
     return folder
@@ -72,6 +73,12 @@ def small():
         yield loaded
 
 
+@pytest.fixture
+def few_checks(monkeypatch):
+    """Calibration asks three questions in place of eight, which on a real model saves minutes."""
+    monkeypatch.setitem(material(), "checks", material()["checks"][:3])
+
+
 @pytest.fixture(scope="session")
 def worker():
     """The address of an RPC worker on this machine: a real device whose tensors are not host memory."""
@@ -90,12 +97,6 @@ def worker():
             yield f"127.0.0.1:{port}"
         finally:
             process.kill()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(params=["host", "remote", "half remote", *(["gpu", "half gpu"] if local_gpus() else [])])

@@ -121,7 +121,7 @@ def test_a_name_is_looked_up_and_trained_on_the_apps_own_weights(gguf_of, tmp_pa
     llm = new_llama(gguf_of("lfm2"))
     VECTOR.save(tmp_path / "v.gguf")
     monkeypatch.setattr(llama_cpp, "llama_model_load_from_splits", None)
-    monkeypatch.setattr("ggsteer.lookup.train", lambda model, recipe: model.chat("a", max_tokens=1) and VECTOR)
+    monkeypatch.setattr("ggsteer.library.lookup.train", lambda model, recipe: model.chat("a", max_tokens=1) and VECTOR)
     answers = []
     for steer in (f"{tmp_path}/v.gguf:-1", "pirate:-1", -VECTOR, None):
         with ggsteer.apply(llm, steer):

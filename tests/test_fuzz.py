@@ -6,7 +6,6 @@ import pickle
 import shutil
 import warnings
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggsteer
+from common import DATA
 from ggsteer import Error, Lens, Probe, Sae, Vector
+from ggsteer.backends.llama.generation.grammar import Grammar
 from ggsteer.contrast.datasets import load_columns, load_examples, load_texts, load_word_pairs
-from ggsteer.runtime.grammar import Grammar
-from ggsteer.training.recipes import Recipe, library_folder
+from ggsteer.library import recipes
 from tiny import random_vector
 
-PEERS = Path(__file__).parent / "data" / "peers"
+PEERS = DATA / "peers"
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def test_json_schemas(llama, schema):
 def test_recipes(folder, text):
     (path := folder / "recipe.toml").write_text(text, "utf-8")
     with refusing_clearly():
-        Recipe.load(path)
+        recipes.load(path)
 
 
 @given(documents("directions layer_activations 1 -1 layer_2 direction.3 blocks.2.hook_resid_pre model_type"))
@@ -136,7 +136,7 @@ def stored(folder):
     for suffix in ("gguf", "npz", "safetensors"):
         vector.save(folder / f"vector.{suffix}")
     Lens({0: (np.eye(4), np.ones(4))}).save(folder / "lens.gguf")
-    shutil.copy(next(library_folder().glob("probes/*/anger.gguf")), folder / "probe.gguf")
+    shutil.copy(next(recipes.folder().glob("probes/*/anger.gguf")), folder / "probe.gguf")
     shutil.copytree(PEERS / "topk", folder, dirs_exist_ok=True)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ggsteer
-from ggsteer.cli import _COMMANDS, parser
+from ggsteer.cli import COMMANDS, parser
 from serving import serving
 from tiny import random_vector
 
@@ -37,7 +37,7 @@ def test_commands_and_flags():
     for line in DOCS["commands"]:
         arguments = shlex.split(line, comments=True)[1:]
         assert parser(arguments).parse_args(arguments).run.__module__.startswith("ggsteer.cli.")
-    known = {flag for name in _COMMANDS.split() for flag in flags(parser([name]))}
+    known = {flag for name in COMMANDS for flag in flags(parser([name]))}
     assert set(DOCS["flags"].split()) <= known
 
 
@@ -72,6 +72,6 @@ def test_files_of_format_1():
             ],
         },
         "lens": [lens.translate(layer, hidden).tolist() for layer in range(3)],
-        "metadata": [asdict(each.facts) for each in (vector, probe, lens)],
+        "metadata": [asdict(each.metadata) for each in (vector, probe, lens)],
     }
     assert found == expected

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import ggsteer
-from ggsteer.reading import probe_library
-from ggsteer.training.recipes import Recipe
+from ggsteer.library import probes as probe_library
+from ggsteer.library import recipes
 
 HERE = Path(__file__).parent
 BRIEFLY = ["disgusted", "ethical", "fair", "paranoid", "pig-latin", "power-averse", "surprised"]
@@ -29,11 +29,11 @@ def main(only: list[str]) -> None:
                 folder.mkdir(exist_ok=True)
                 print(f"{folder.name}/{name}", flush=True)
                 with ggsteer.load(source) as model:
-                    vector = ggsteer.train(model, Recipe.load(HERE / f"{name}.toml"), method="distill", effort=effort)
+                    vector = ggsteer.train(model, recipes.load(HERE / f"{name}.toml"), method="distill", effort=effort)
                 vector.save(folder / f"{name}.gguf")
     if not only or "probes" in only:
         with ggsteer.load() as model:
-            folder = HERE / "probes" / model.shape.name.partition("/")[2]
+            folder = HERE / "probes" / model.info.name.partition("/")[2]
             folder.mkdir(exist_ok=True)
             for name in probe_library.names():
                 probe = probe_library.train(model, name)

@@ -6,6 +6,8 @@ import numpy as np
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 
+NEEDS_TORCH = "It holds PyTorch tensors, which only PyTorch reads."
 
-class Error(ValueError):
-    """Something was refused. The message names the cause and, where there is one, the remedy."""
+
+class FileError(ValueError):
+    """A file cannot be read or written. The message names the cause and, where there is one, the remedy."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from . import Array, Error
+from . import Array, FileError
 from .files import BAKED, check_spares_models
 from .gguf_file import reading, write_streaming
 
@@ -16,18 +16,18 @@ _FOLDABLE = ("llama", "mistral3", "granite", "gpt2", "gptneox", "phi2", "starcod
 
 def check_foldable(architecture: str, has_experts: bool) -> None:
     if architecture not in _FOLDABLE:
-        raise Error(
+        raise FileError(
             f"A vector cannot be baked into the {architecture!r} architecture: it has no bias known to sit where the "
             f"vector is added. It works for {', '.join(_FOLDABLE)}. Use llama.cpp's --control-vector instead."
         )
     if has_experts:
-        raise Error("A vector cannot be baked into a mixture of experts, whose blocks do not read the bias.")
+        raise FileError("A vector cannot be baked into a mixture of experts, whose blocks do not read the bias.")
 
 
 def bake(shards: Sequence[Path], output: Path, directions: Mapping[int, Array]) -> None:
     """Every other tensor is copied byte for byte, one at a time. A split model becomes one file."""
     if output.exists() and any(output.samefile(shard) for shard in shards):
-        raise Error(f"{output} is the original model. Bake into another file.")
+        raise FileError(f"{output} is the original model. Bake into another file.")
     check_spares_models(output, baking=True)
     readers = []
     for shard in shards:

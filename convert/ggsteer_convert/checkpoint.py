@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that most checkpoint
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from . import Array, Error
+from . import Array, FileError
 from .gguf_file import write_streaming
 from .vocabulary import ELSEWHERE, add_vocabulary
 
@@ -34,12 +34,12 @@ def read_config(path: Path) -> Config:
     try:
         config: Config = json.loads(path.read_bytes())
     except ValueError as fault:
-        raise Error(f"{path} is not valid JSON: {fault}.") from fault
+        raise FileError(f"{path} is not valid JSON: {fault}.") from fault
     kind = config.get("model_type")
     if kind not in _ARCHITECTURES:
-        raise Error(f"ggsteer converts Llama, SmolLM3, OLMo-2 and GPT-2, but not a {kind!r}. {ELSEWHERE}")
+        raise FileError(f"ggsteer converts Llama, SmolLM3, OLMo-2 and GPT-2, but not a {kind!r}. {ELSEWHERE}")
     if "quantization_config" in config:
-        raise Error(f"This checkpoint is already quantized in another format. {ELSEWHERE}")
+        raise FileError(f"This checkpoint is already quantized in another format. {ELSEWHERE}")
     supported: Config = {
         "hidden_act": "silu",
         "activation_function": "gelu_new",
@@ -54,7 +54,7 @@ def read_config(path: Path) -> Config:
         supported["attention_bias"] = False
     for key, value in supported.items():
         if config.get(key, value) != value:
-            raise Error(f"This checkpoint sets {key} to {config[key]!r}, which is not converted. {ELSEWHERE}")
+            raise FileError(f"This checkpoint sets {key} to {config[key]!r}, which is not converted. {ELSEWHERE}")
     return config
 
 
@@ -62,7 +62,7 @@ def convert(folder: Path, output: Path, name: str, check: Callable[[Path], None]
     config = read_config(folder / "config.json")
     shards = sorted(folder.glob("model*.safetensors"))
     if not shards:
-        raise Error(f"{folder} has no model.safetensors. {ELSEWHERE}")
+        raise FileError(f"{folder} has no model.safetensors. {ELSEWHERE}")
     try:
         with ExitStack() as stack:
             files = [stack.enter_context(safe_open(shard, "np")) for shard in shards]
@@ -72,7 +72,7 @@ def convert(folder: Path, output: Path, name: str, check: Callable[[Path], None]
             add_vocabulary(writer, folder, config["vocab_size"])
             write_streaming(output, writer, _declare_tensors(writer, config, files), check)
     except (SafetensorError, KeyError, json.JSONDecodeError) as fault:
-        raise Error(f"The checkpoint in {folder} is incomplete or damaged: {fault!r}.") from fault
+        raise FileError(f"The checkpoint in {folder} is incomplete or damaged: {fault!r}.") from fault
 
 
 def _interleave_rotary_rows(weight: Array, heads: int) -> Array:
@@ -91,7 +91,7 @@ def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) 
                 continue
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
             if name is None:
-                raise Error(f"This checkpoint has a tensor {key!r} that its architecture does not. {ELSEWHERE}")
+                raise FileError(f"This checkpoint has a tensor {key!r} that its architecture does not. {ELSEWHERE}")
             shape = file.get_slice(key).get_shape()[:: -1 if key.endswith(_STORED_TRANSPOSED) else 1]
             dtype = np.dtype(np.float32 if len(shape) == 1 or name == "position_embd.weight" else np.float16)
             writer.add_tensor_info(name, shape, dtype, math.prod(shape) * dtype.itemsize)
@@ -107,7 +107,7 @@ def _declare_tensors(writer: gguf.GGUFWriter, config: Config, files: list[Any]) 
             elif config["model_type"] in _ROTATES_NEIGHBOURS and (".q_proj." in key or ".k_proj." in key):
                 values = _interleave_rotary_rows(values, len(values) // _head_width(config))
             if not np.abs(values).max() <= (_LARGEST_F16 if dtype == np.float16 else np.inf):
-                raise Error(f"The tensor {key!r} holds a NaN or a value too large for F16. {ELSEWHERE}")
+                raise FileError(f"The tensor {key!r} holds a NaN or a value too large for F16. {ELSEWHERE}")
             yield np.ascontiguousarray(values, dtype)
         yield from extra.values()
 
@@ -146,7 +146,7 @@ def _describe_llama(writer: gguf.GGUFWriter, config: Config) -> dict[str, Array]
     if scaling == "default":
         return {}
     if scaling != "llama3" or config["model_type"] != "llama":
-        raise Error(f"This checkpoint scales its positions by {scaling!r}, which is not converted. {ELSEWHERE}")
+        raise FileError(f"This checkpoint scales its positions by {scaling!r}, which is not converted. {ELSEWHERE}")
     # Llama 3 slows its low frequencies by `factor`, keeps the high ones, and blends those between.
     turns = rope["original_max_position_embeddings"] * base ** -(np.arange(0, head, 2) / head) / (2 * np.pi)
     kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Array, Error
+from . import Array, FileError
 from .files import MIB
 from .gguf_file import Document, read_document, write_document
 
@@ -18,7 +18,7 @@ _BLOCK_ZERO = "direction.0"  # as a tensor, it would make stock llama.cpp reject
 @dataclass
 class VectorFile:
     directions: dict[int, Array]
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 def read(path: Path) -> VectorFile:
@@ -27,25 +27,25 @@ def read(path: Path) -> VectorFile:
 
 def from_document(document: Document, path: Path) -> VectorFile:
     if document.architecture in ("probe", "lens"):
-        raise Error(f"{path} is a {document.architecture}, not a control vector.")
-    facts = document.own_fields
+        raise FileError(f"{path} is a {document.architecture}, not a control vector.")
+    metadata = document.own_fields
     directions = {}
     for name, values in document.tensors.items():
         match = re.fullmatch(r"direction\.(\d{1,9})", name, re.ASCII)
         if not match:
-            raise Error(f"{path} is not a control vector: it holds {name!r}, in a {document.architecture!r} file.")
+            raise FileError(f"{path} is not a control vector: it holds {name!r}, in a {document.architecture!r} file.")
         directions[int(match[1])] = values
-    if _BLOCK_ZERO in facts:
-        directions[0] = np.asarray(facts.pop(_BLOCK_ZERO))
-    facts.setdefault("architecture", document.fields.get(f"{document.architecture}.model_hint"))
+    if _BLOCK_ZERO in metadata:
+        directions[0] = np.asarray(metadata.pop(_BLOCK_ZERO))
+    metadata.setdefault("architecture", document.fields.get(f"{document.architecture}.model_hint"))
     if document.fields.get("glp.mode") == "project":
-        facts["operator"] = "remove"
-    return VectorFile(directions, facts)
+        metadata["operator"] = "remove"
+    return VectorFile(directions, metadata)
 
 
 def write(path: Path, vector: VectorFile) -> None:
     tensors = {f"direction.{block}": values for block, values in sorted(vector.directions.items()) if block > 0}
-    own = dict(vector.facts)
+    own = dict(vector.metadata)
     if 0 in vector.directions:
         own[_BLOCK_ZERO] = vector.directions[0].tolist()
     fields = {

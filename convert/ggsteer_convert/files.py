@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from . import Error
+from . import FileError
 
 MIB = 2**20
 OPEN_FILES = Path("/proc/self/fd")  # on Linux, a path to each file that this process has open
@@ -26,26 +26,26 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def first_bytes(path: Path, kind: str, limit: int | None = None) -> bytes:
     """The start of a file that should hold `kind`, once it is known to be there and within `limit` bytes."""
     if path.is_dir():
-        raise Error(f"{path} is a folder, not {kind}.")
+        raise FileError(f"{path} is a folder, not {kind}.")
     if not path.exists():
-        raise Error(f"{path} does not exist.")
+        raise FileError(f"{path} does not exist.")
     size = path.stat().st_size
     if size == 0:
-        raise Error(f"{path} is empty.")
+        raise FileError(f"{path} is empty.")
     if limit is not None and size > limit:
-        raise Error(f"{path} is {size / MIB:,.0f} MiB, and {kind} may be {limit // MIB:,} MiB at most.")
+        raise FileError(f"{path} is {size / MIB:,.0f} MiB, and {kind} may be {limit // MIB:,} MiB at most.")
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
-        raise Error(f"{path} is a Git LFS pointer, not {kind}. Fetch the real file with `git lfs pull`.")
+        raise FileError(f"{path} is a Git LFS pointer, not {kind}. Fetch the real file with `git lfs pull`.")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise Error(f"{path} is a web page, not {kind}. Download the raw file.")
+        raise FileError(f"{path} is a web page, not {kind}. Download the raw file.")
     return start
 
 
 def check_gguf_magic(path: Path, kind: str, limit: int | None = None) -> None:
     if not first_bytes(path, kind, limit).startswith(b"GGUF"):
-        raise Error(f"{path} is not a GGUF file, so it cannot be {kind}.")
+        raise FileError(f"{path} is not a GGUF file, so it cannot be {kind}.")
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as fault:
         if fault.filename not in (None, str(partial), str(written)):  # about a file that is being read
             raise
-        raise Error(f"Cannot write {path}: {fault.strerror or fault}. Is the disk full?") from fault
+        raise FileError(f"Cannot write {path}: {fault.strerror or fault}. Is the disk full?") from fault
     finally:
         partial.unlink(missing_ok=True)
 
@@ -105,11 +105,11 @@ def _remove_abandoned(path: Path) -> None:
 def check_writable(path: Path) -> None:
     """Lets a long job fail before it starts."""
     if path.exists() and not path.is_file():
-        raise Error(f"Cannot write {path}: it is a folder or a device, not a file.")
+        raise FileError(f"Cannot write {path}: it is a folder or a device, not a file.")
     if not path.parent.is_dir():
-        raise Error(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        raise FileError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if not os.access(path.parent, os.W_OK):
-        raise Error(f"Cannot write {path}: the folder {path.parent} is read-only.")
+        raise FileError(f"Cannot write {path}: the folder {path.parent} is read-only.")
 
 
 def gguf_kind(path: Path) -> str | None:
@@ -126,4 +126,4 @@ def check_spares_models(path: Path, baking: bool = False) -> None:
     """A slip of the hand must not cost a model. Only `baking` may replace one, and only one that was baked."""
     is_checkpoint = path.suffix == ".safetensors" and path.is_file() and path.stat().st_size > 64 * MIB
     if is_checkpoint or gguf_kind(path) in ("model", "model" if baking else BAKED):
-        raise Error(f"{path} is a model, and would be lost. Write to another file, or delete it first.")
+        raise FileError(f"{path} is a model, and would be lost. Write to another file, or delete it first.")

@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from . import Array, Error
+from . import Array, FileError
 from .files import check_gguf_magic, replacing
 
 FORMAT = 1
@@ -57,23 +57,25 @@ def reading(path: Path, kind: str, limit: int | None = None) -> Iterator[gguf.GG
     check_gguf_magic(path, kind, limit)
     try:
         yield _BoundedReader(path)
-    except Error:
+    except FileError:
         raise
     except (ValueError, KeyError, IndexError, TypeError, OverflowError, RecursionError, struct.error) as fault:
-        raise Error(f"{path} is cut short or damaged ({fault}). Download or make it again.") from fault
+        raise FileError(f"{path} is cut short or damaged ({fault}). Download or make it again.") from fault
 
 
 def read_document(path: Path, kind: str, limit: int) -> Document:
     with reading(path, kind, limit) as reader:
         if "tokenizer.ggml.model" in reader.fields:
-            raise Error(f"{path} is a model, not {kind}.")
+            raise FileError(f"{path} is a model, not {kind}.")
         fields = {key: field.contents() for key, field in reader.fields.items()}
         tensors = {
             tensor.name: np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
             for tensor in reader.tensors
         }
         if fields.get(f"{OWN}format", FORMAT) > FORMAT:
-            raise Error(f"{path} was written by a newer ggsteer (format {fields[f'{OWN}format']}). Upgrade to read it.")
+            raise FileError(
+                f"{path} was written by a newer ggsteer (format {fields[f'{OWN}format']}). Upgrade to read it."
+            )
     return Document(str(fields.get("general.architecture", "")), fields, tensors)
 
 

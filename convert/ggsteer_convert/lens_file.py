@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Array, Error, pickles
+from . import Array, FileError, pickles
 from .files import MIB, check_spares_models, first_bytes
 from .gguf_file import read_document, write_document
 
@@ -21,18 +21,18 @@ def read(path: Path) -> tuple[Translators, dict[str, Any]]:
         return _read_package(path / "params.pt" if path.is_dir() else path)
     document = read_document(path, "a lens", SIZE_LIMIT)
     if document.architecture != "lens":
-        raise Error(f"{path} is a {document.architecture!r} file, not a lens. `ggsteer lens fit` makes one.")
+        raise FileError(f"{path} is a {document.architecture!r} file, not a lens. `ggsteer lens fit` makes one.")
     return _translators(path, document.tensors, r"blk\.(\d{1,4})\.(?:weight|bias)"), document.own_fields
 
 
-def write(path: Path, translators: Translators, facts: Mapping[str, Any]) -> None:
+def write(path: Path, translators: Translators, metadata: Mapping[str, Any]) -> None:
     tensors = {
         f"blk.{layer}.{name}": values
         for layer, pair in translators.items()
         for name, values in zip(("weight", "bias"), pair, strict=True)
     }
     check_spares_models(path)
-    write_document(path, "lens", facts, tensors)
+    write_document(path, "lens", metadata, tensors)
 
 
 def _read_package(params: Path) -> tuple[Translators, dict[str, Any]]:
@@ -41,7 +41,7 @@ def _read_package(params: Path) -> tuple[Translators, dict[str, Any]]:
         tensors = {key: value.float().numpy() for key, value in pickles.load(params, start, SIZE_LIMIT).items()}
         name = json.loads(settings.read_bytes()).get("base_model_name_or_path") if settings.exists() else None
     except (AttributeError, ValueError) as fault:
-        raise Error(f"Cannot use {params} as a lens. {fault}") from fault
+        raise FileError(f"Cannot use {params} as a lens. {fault}") from fault
     by_input = _translators(params, tensors, r"(\d{1,4})\.(?:weight|bias)")
     # It numbers a translator by the block that the state enters, so its first is for the embeddings.
     translators = {block - 1: pair for block, pair in by_input.items() if block}
@@ -53,12 +53,12 @@ def _translators(path: Path, tensors: Mapping[str, Array], pattern: str) -> Tran
     for name, weight in tensors.items():
         match = re.fullmatch(pattern, str(name), re.ASCII)
         if not match:
-            raise Error(f"{path} is not a lens: it holds {name!r}.")
+            raise FileError(f"{path} is not a lens: it holds {name!r}.")
         if name.endswith(".weight"):
             bias = tensors.get(name.removesuffix("weight") + "bias", np.zeros(weight.shape[:1], np.float32))
             if bias.ndim != 1 or weight.shape != bias.shape * 2 or not np.isfinite(weight.sum() + bias.sum()):
-                raise Error(f"{path} is damaged: {name!r} is not a finite square matrix with a bias to match.")
+                raise FileError(f"{path} is damaged: {name!r} is not a finite square matrix with a bias to match.")
             translators[int(match[1])] = weight, bias
     if not translators:
-        raise Error(f"{path} holds no translators.")
+        raise FileError(f"{path} holds no translators.")
     return translators

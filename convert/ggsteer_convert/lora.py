@@ -17,7 +17,7 @@ class Adapter:
     architecture: str
     alpha: float
     matrices: Mapping[str, tuple[Array, Array]]  # by the weight's name: down [rank, in], up [out, rank]
-    facts: Mapping[str, Any]
+    metadata: Mapping[str, Any]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors = {
@@ -27,4 +27,4 @@ class Adapter:
         }
         fields = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(self.alpha)}
         check_spares_models(user_path(path))
-        write_document(user_path(path), self.architecture, self.facts, tensors, fields)
+        write_document(user_path(path), self.architecture, self.metadata, tensors, fields)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 lazy import torch
 
-from . import Error
-from .extras import install_command
+from . import NEEDS_TORCH, FileError
 
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # of the format before PyTorch 1.6
 
@@ -60,7 +59,7 @@ class _Array(np.ndarray[Any, Any]):
 
 def _numeric(dtype: Any) -> np.dtype[Any]:
     if dtype.kind not in "fiu":
-        raise Error(f"It holds an array of {dtype}, not of numbers.")
+        raise FileError(f"It holds an array of {dtype}, not of numbers.")
     return np.dtype(dtype.str)
 
 
@@ -71,16 +70,16 @@ def load(path: Path, start: bytes, limit: int) -> Any:
             return _load_archive(path)
         data = path.read_bytes()
         return _load_stream(data) if _TORCH_MAGIC in start else _Unpickler(io.BytesIO(data)).load()
-    except Error:
+    except FileError:
         raise
     except Exception as fault:  # a damaged pickle can raise anything
-        raise Error(f"It is damaged, or holds more than data: {_first_cause(fault)}.") from fault
+        raise FileError(f"It is damaged, or holds more than data: {_first_cause(fault)}.") from fault
 
 
 def check_archive(path: Path, limit: int) -> None:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > limit:
-            raise Error(f"It unpacks to more than {limit // 2**20} MiB.")
+            raise FileError(f"It unpacks to more than {limit // 2**20} MiB.")
 
 
 def _first_cause(fault: Exception) -> str:
@@ -90,7 +89,7 @@ def _first_cause(fault: Exception) -> str:
 
 def _torch() -> Any:
     if not importlib.util.find_spec("torch"):
-        raise Error(f"It holds PyTorch tensors. Run: {install_command('train')}")
+        raise FileError(NEEDS_TORCH)
     return torch
 
 
@@ -151,5 +150,5 @@ class _Unpickler(pickle.Unpickler):
         if path in _STORAGES:
             return getattr(_torch(), _STORAGES[path])
         if path not in known:
-            raise Error(f"It would run {path} when unpickled, so it is not read.")
+            raise FileError(f"It would run {path} when unpickled, so it is not read.")
         return known[path]

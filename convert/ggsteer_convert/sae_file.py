@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import Error
+from . import FileError
 from .files import MIB, first_bytes
 from .tensor_rows import TensorRows
 
@@ -53,7 +53,9 @@ def read(path: Path, layer: int | None = None) -> SaeFile:
         found = [path / name for name in WEIGHTS if (path / name).exists()]
         if not found:
             inner = sorted({file.parent.name for name in WEIGHTS for file in path.glob(f"*/{name}")})
-            raise Error(f"{path} has none of {', '.join(WEIGHTS)}." + f" Name one of {', '.join(inner)}." * bool(inner))
+            raise FileError(
+                f"{path} has none of {', '.join(WEIGHTS)}." + f" Name one of {', '.join(inner)}." * bool(inner)
+            )
         path = found[0]
     elif path.name in SETTINGS:
         return read(path.parent, layer)
@@ -69,10 +71,10 @@ def read(path: Path, layer: int | None = None) -> SaeFile:
                 else _gemma_scope(tensors, config, path, layer)
             )
         _check(sae)
-    except Error as fault:
-        raise Error(f"Cannot use {path}. {fault}") from fault
+    except FileError as fault:
+        raise FileError(f"Cannot use {path}. {fault}") from fault
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as fault:
-        raise Error(f"{path} or its configuration is incomplete or damaged: {fault!r}.") from fault
+        raise FileError(f"{path} or its configuration is incomplete or damaged: {fault!r}.") from fault
     return sae
 
 
@@ -82,7 +84,7 @@ def _config(weights: Path) -> dict[str, Any]:
             first_bytes(path, "a configuration", MIB)
             return dict(json.loads(path.read_bytes()))
     if weights.name in WEIGHTS[:2]:
-        raise Error("Its cfg.json is missing, and the weights alone do not say how to encode.")
+        raise FileError("Its cfg.json is missing, and the weights alone do not say how to encode.")
     return {}
 
 
@@ -96,7 +98,7 @@ def _saelens(tensors: TensorRows, config: dict[str, Any], path: Path, layer: int
         architecture = activation
     for name in ("scaling_factor", "finetuning_scaling_factor"):
         if name in tensors.shapes and (tensors.whole(name) != 1).any():
-            raise Error(f"It has a {name} other than 1, which is not supported.")
+            raise FileError(f"It has a {name} other than 1, which is not supported.")
     normalisation = config.get("normalize_activations") or "none"
     model = about.get("model_name")
     # Before version 6 this setting lived in SAELens's registry. It changes nothing in a model with RMSNorm.
@@ -120,7 +122,9 @@ def _saelens(tensors: TensorRows, config: dict[str, Any], path: Path, layer: int
 
 def _sparsify(tensors: TensorRows, config: dict[str, Any], path: Path, layer: int | None) -> SaeFile:
     if config.get("transcode") or config.get("skip_connection"):
-        raise Error("It is a transcoder, which maps one site to another rather than describing the residual stream.")
+        raise FileError(
+            "It is a transcoder, which maps one site to another rather than describing the residual stream."
+        )
     names_a_site = re.fullmatch(r"(\w+\.)*((layers|h|blocks)\.\d+(\.\w+)*|embed_tokens|embed_in|wte)", path.parent.name)
     block = _layer(path.parent.name if names_a_site else None, layer)
     names = "encoder.weight", "encoder.bias", "W_dec"
@@ -144,7 +148,7 @@ def _gemma_scope(tensors: TensorRows, config: dict[str, Any], path: Path, layer:
 def _layer(site: str | None, given: int | None) -> int:
     if site is None:
         if given is None:
-            raise Error("Neither it nor its folder says which layer it reads. Give --layer N, the block's number.")
+            raise FileError("Neither it nor its folder says which layer it reads. Give --layer N, the block's number.")
         return given
     match = re.fullmatch(
         r"(?:\w+\.)*(?:layers|h|blocks)\.(\d{1,4})(?:\.output|\.hook_resid_post|(\.hook_resid_pre))?", site
@@ -152,28 +156,30 @@ def _layer(site: str | None, given: int | None) -> int:
     if not match or (layer := int(match[1]) - bool(match[2])) < 0:
         _refuse(site)
     if given not in (None, layer):
-        raise Error(f"It reads {site}, which is layer {layer}, so --layer does not apply.")
+        raise FileError(f"It reads {site}, which is layer {layer}, so --layer does not apply.")
     return layer
 
 
 def _refuse(site: str) -> NoReturn:
-    raise Error(f"It reads {site!r}, and only the residual stream at a block's output can be read or steered.")
+    raise FileError(f"It reads {site!r}, and only the residual stream at a block's output can be read or steered.")
 
 
 def _check(sae: SaeFile) -> None:
     for value, known in [(sae.architecture, _ARCHITECTURES), (sae.normalisation, _NORMALISATIONS)]:
         if value not in known:
-            raise Error(f"It uses {value!r}, which is not one of {', '.join(known)}.")
+            raise FileError(f"It uses {value!r}, which is not one of {', '.join(known)}.")
     features, width = sae.tensors.shapes[sae.decoder]
     if not (0 < features <= MOST_FEATURES and 0 < width <= 2**16):
-        raise Error(f"It has {features:,} features of width {width:,}; the limits are {MOST_FEATURES:,} and 65,536.")
+        raise FileError(
+            f"It has {features:,} features of width {width:,}; the limits are {MOST_FEATURES:,} and 65,536."
+        )
     expected = dict.fromkeys([sae.encoder_bias, *_EXTRAS.get(sae.architecture, [])], (features,))
     encoder = (features, width) if sae.encoder_by_feature else (width, features)
     for name, shape in {**expected, "b_dec": (width,), sae.encoder: encoder}.items():
         if sae.tensors.shapes.get(name) != shape:
-            raise Error(
+            raise FileError(
                 f"Its {name} should be {list(shape)}, and is {list(sae.tensors.shapes.get(name, ())) or 'missing'}."
             )
     k_fits = isinstance(sae.k, int) and 0 < sae.k <= features and (sae.architecture == "topk" or features % sae.k == 0)
     if sae.architecture in ("topk", "groupmax") and not k_fits:
-        raise Error(f"Its k is {sae.k!r}, which does not fit its {features:,} features.")
+        raise FileError(f"Its k is {sae.k!r}, which does not fit its {features:,} features.")

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from . import Array, Error
+from . import Array, FileError
 from .files import first_bytes
 
 _BLOCK_VALUES = 2**24
@@ -68,7 +68,7 @@ class TensorRows:
             with zipfile.ZipFile(self.path) if self._is_archive else safe_open(self.path, "np") as file:
                 yield file
         except (SafetensorError, zipfile.BadZipFile, ValueError, EOFError, KeyError) as fault:
-            raise Error(f"{self.path} is cut short or damaged ({fault}). Download it again.") from fault
+            raise FileError(f"{self.path} is cut short or damaged ({fault}). Download it again.") from fault
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

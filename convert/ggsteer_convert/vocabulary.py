@@ -7,7 +7,7 @@ from typing import Any
 
 import gguf
 
-from . import Error
+from . import FileError
 
 ELSEWHERE = "Use a GGUF repository of this model, or convert it with llama.cpp's convert_hf_to_gguf.py."
 
@@ -15,11 +15,11 @@ ELSEWHERE = "Use a GGUF repository of this model, or convert it with llama.cpp's
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     path = folder / "tokenizer.json"
     if not path.is_file():
-        raise Error(f"{folder} has no tokenizer.json. {ELSEWHERE}")
+        raise FileError(f"{folder} has no tokenizer.json. {ELSEWHERE}")
     tokenizer = json.loads(path.read_bytes())
     model = tokenizer["model"]
     if "merges" not in model:
-        raise Error(f"Its tokenizer is {model.get('type')}, and only BPE is converted. {ELSEWHERE}")
+        raise FileError(f"Its tokenizer is {model.get('type')}, and only BPE is converted. {ELSEWHERE}")
     sentencepiece = model.get("byte_fallback", False)
 
     tokens = [f"[PAD{index}]" for index in range(size)]
@@ -67,7 +67,7 @@ def _splitter_name(pre_tokenizer: dict[str, Any], prefers_whole_words: bool) -> 
     }
     name = names.get(" ".join(map(str, steps)))
     if name is None:
-        raise Error(f"Its tokenizer splits text by {steps}, which is not converted. {ELSEWHERE}")
+        raise FileError(f"Its tokenizer splits text by {steps}, which is not converted. {ELSEWHERE}")
     return name
 
 

@@ -40,27 +40,29 @@ bool Tap::callback(Tensor* node, bool asking, void* user) noexcept {
     }
 }
 
-void Tap::begin_survey() {
+void Tap::begin_inspection() {
     begin({}, {}, {});
     std::fill(blocks_.begin(), blocks_.end(), Block{});
-    surveying_ = true;
+    inspecting_ = true;
 }
 
-void Tap::begin(std::vector<Doses> doses, std::vector<Gauges> gauges, const std::vector<bool>& outputs) {
-    require(doses.size() == outputs.size() && gauges.size() == outputs.size(), "a pass needs one entry for each row");
+void Tap::begin(std::vector<ScaledTerms> terms, std::vector<Projections> projections,
+                const std::vector<bool>& outputs) {
+    require(terms.size() == outputs.size() && projections.size() == outputs.size(),
+            "a pass needs one entry for each row");
     std::vector<size_t> output_rows;
     for (size_t row = 0; row < outputs.size(); ++row) {
         if (outputs[row]) output_rows.push_back(row);
     }
-    if (doses != doses_ || output_rows != output_rows_) ++version_;
-    doses_ = std::move(doses);
-    gauges_ = std::move(gauges);
+    if (terms != terms_ || output_rows != output_rows_) ++version_;
+    terms_ = std::move(terms);
+    projections_ = std::move(projections);
     output_rows_ = std::move(output_rows);
     all_rows_.resize(outputs.size());
     std::iota(all_rows_.begin(), all_rows_.end(), size_t{0});
-    uniform_ = std::adjacent_find(doses_.begin(), doses_.end(), std::not_equal_to<>()) == doses_.end();
+    uniform_ = std::adjacent_find(terms_.begin(), terms_.end(), std::not_equal_to<>()) == terms_.end();
     collection_ = {};
-    surveying_ = stopped_ = false;
+    inspecting_ = stopped_ = false;
     fault_.clear();
     plan();
 }
@@ -72,18 +74,19 @@ bool Tap::in_graph(const Term& term, size_t block) const {
 // Checks the pass against the model and notes what each block has to do.
 void Tap::plan() {
     std::fill(work_.begin(), work_.end(), Work{});
-    readings_.resize(doses_.size());
-    open_gates_.resize(doses_.size());
-    const auto read_at = [&](const Gauge& gauge) {
-        require(gauge.block < blocks_.size() && gauge.direction.size() == width_, "a gauge does not fit the model");
-        work_[gauge.block].needed = work_[gauge.block].visit = true;
+    readings_.resize(terms_.size());
+    open_gates_.resize(terms_.size());
+    const auto read_at = [&](const Projection& projection) {
+        require(projection.block < blocks_.size() && projection.direction.size() == width_,
+                "a projection does not fit the model");
+        work_[projection.block].needed = work_[projection.block].visit = true;
     };
-    for (size_t row = 0; row < doses_.size(); ++row) {
-        readings_[row].assign(gauges_[row].size(), std::numeric_limits<float>::quiet_NaN());
-        open_gates_[row].assign(doses_[row].size(), false);
-        for (const auto& gauge : gauges_[row]) read_at(*gauge);
-        if (row > 0 && doses_[row] == doses_[row - 1]) continue;
-        for (const auto& [term, strength] : doses_[row]) {
+    for (size_t row = 0; row < terms_.size(); ++row) {
+        readings_[row].assign(projections_[row].size(), std::numeric_limits<float>::quiet_NaN());
+        open_gates_[row].assign(terms_[row].size(), false);
+        for (const auto& projection : projections_[row]) read_at(*projection);
+        if (row > 0 && terms_[row] == terms_[row - 1]) continue;
+        for (const auto& [term, strength] : terms_[row]) {
             require(term->edits.size() <= blocks_.size(), "a term has more blocks than the model");
             if (term->gate) read_at(*term->gate);
             for (size_t block = 0; block < term->edits.size(); ++block) {
@@ -100,7 +103,7 @@ void Tap::collect(Collection collection) {
     require(!collection.blocks.empty(), "a collection needs a block");
     const size_t targets = collection.sums.size() / (collection.blocks.size() * width_);
     for (const auto* links : {&collection.reads, &collection.feedback}) {
-        for (const auto& link : *links) require(link.row < doses_.size() && link.target < targets, "a link is astray");
+        for (const auto& link : *links) require(link.row < terms_.size() && link.target < targets, "a link is astray");
     }
     for (const size_t block : collection.blocks) require(block < blocks_.size(), "the model has no such block");
     for (size_t place = 0; place < collection.blocks.size(); ++place) {
@@ -126,11 +129,11 @@ bool Tap::ask(Tensor* node) {
     if (stopped_) return true;  // so that visit() can skip the rest of this split too
     // A node's name is on a cache line that nothing else reads, so most nodes are ruled out by their operation.
     const char* op = ggml_.op(node);
-    if (!surveying_ && std::ranges::find(output_ops_, op) == output_ops_.end()) return false;
+    if (!inspecting_ && std::ranges::find(output_ops_, op) == output_ops_.end()) return false;
     const auto block = block_named(ggml_.name(node));
     if (!block || *block >= blocks_.size()) return false;
     Block& known = blocks_[*block];
-    if (surveying_) {
+    if (inspecting_) {
         if (std::ranges::find(output_ops_, op) == output_ops_.end()) output_ops_.push_back(op);
         if (known.nodes++ == 0) known.rows = static_cast<size_t>(ggml_.rows(node));
         known.adds_vector = std::strcmp(op, "ADD") == 0 && ggml_.rows(node) > 1 &&
@@ -156,7 +159,7 @@ void Tap::point_at_operand(Tensor* node, size_t block) {
         const auto& rows = uniform_ ? first_row : rows_of(node, block);
         scratch_.assign(rows.size() * width_, 0);
         for (size_t i = 0; i < rows.size(); ++i) {
-            for (const auto& [term, strength] : doses_.at(rows[i])) {
+            for (const auto& [term, strength] : terms_.at(rows[i])) {
                 if (!term->touches(block) || !in_graph(*term, block)) continue;
                 add_scaled(std::span(scratch_).subspan(i * width_, width_), strength, term->edits[block].direction);
             }
@@ -199,21 +202,22 @@ bool Tap::visit(Tensor* node) {
 }
 
 void Tap::edit_row(size_t block, size_t row, std::span<float> values) {
-    const Doses& doses = doses_[row];
-    for (const auto& [term, strength] : doses) {
-        if (term->touches(block) && term->plain_at(block) && !in_graph(*term, block)) term->apply(block, strength, values);
+    const ScaledTerms& terms = terms_[row];
+    for (const auto& [term, strength] : terms) {
+        if (term->touches(block) && term->plain_at(block) && !in_graph(*term, block))
+            term->apply(block, strength, values);
     }
-    for (size_t i = 0; i < doses.size(); ++i) {
-        const auto& gate = doses[i].first->gate;
+    for (size_t i = 0; i < terms.size(); ++i) {
+        const auto& gate = terms[i].first->gate;
         if (gate && gate->block == block) open_gates_[row][i] = gate->read(values) > 0;
     }
-    for (size_t i = 0; i < doses.size(); ++i) {
-        const auto& [term, strength] = doses[i];
+    for (size_t i = 0; i < terms.size(); ++i) {
+        const auto& [term, strength] = terms[i];
         if (!term->touches(block) || term->plain_at(block)) continue;
         if (!term->gated_at(block) || open_gates_[row][i]) term->apply(block, strength, values);
     }
-    for (size_t i = 0; i < gauges_[row].size(); ++i) {
-        if (gauges_[row][i]->block == block) readings_[row][i] = gauges_[row][i]->read(values);
+    for (size_t i = 0; i < projections_[row].size(); ++i) {
+        if (projections_[row][i]->block == block) readings_[row][i] = projections_[row][i]->read(values);
     }
 }
 

@@ -1,7 +1,7 @@
 // Reads and edits the residual stream from llama.cpp's evaluation callback.
 //
 // A pass is one physical batch, whose rows reach the graph in the order given: begin(), llama_decode(), end().
-// Each block's output goes through: plain additions, gates, the other edits in order, gauges, the collection.
+// Each block's output goes through: plain additions, gates, the other edits in order, projections, the collection.
 #pragma once
 
 #include <list>
@@ -15,9 +15,9 @@
 
 namespace ggsteer {
 
-using Dose = std::pair<std::shared_ptr<Term>, float>;  // a term and its strength
-using Doses = std::vector<Dose>;
-using Gauges = std::vector<std::shared_ptr<Gauge>>;
+using ScaledTerm = std::pair<std::shared_ptr<Term>, float>;  // a term and its strength
+using ScaledTerms = std::vector<ScaledTerm>;
+using Projections = std::vector<std::shared_ptr<Projection>>;
 
 // Weighted sums of rows, block by block.
 struct Collection {
@@ -33,7 +33,7 @@ struct Collection {
     bool stop_early = false;     // skip the deeper blocks, which leaves their cache and the logits undefined
 };
 
-// What the survey saw of one block.
+// What the inspection saw of one block.
 struct Block {
     size_t nodes = 0;          // nodes named as its output; the last of them is the output
     size_t rows = 0;           // the rows of the first such node
@@ -49,15 +49,15 @@ public:
     static bool callback(Tensor* node, bool asking, void* tap) noexcept;
 
     // The next pass, of two or more rows that are all outputs, only looks at the graph and fills blocks().
-    void begin_survey();
+    void begin_inspection();
     // One entry in each argument for each row. The last block keeps only the rows that are outputs.
-    void begin(std::vector<Doses> doses, std::vector<Gauges> gauges, const std::vector<bool>& outputs);
+    void begin(std::vector<ScaledTerms> terms, std::vector<Projections> projections, const std::vector<bool>& outputs);
     void collect(Collection collection);  // after begin()
     void end();
 
     const std::vector<Block>& blocks() const { return blocks_; }
     const std::vector<float>& readings(size_t row) const { return readings_.at(row); }
-    const std::vector<bool>& open_gates(size_t row) const { return open_gates_.at(row); }  // by dose
+    const std::vector<bool>& open_gates(size_t row) const { return open_gates_.at(row); }  // by term
 
     // When off, plain additions, too, edit a copy of the rows.
     bool adds_in_graph() const { return add_in_graph_; }
@@ -89,15 +89,15 @@ private:
     std::vector<const char*> output_ops_;       // the operations that blocks end with, by ggml's own strings
     std::vector<std::list<Operand>> operands_;  // by block: one for each device that has run it
 
-    std::vector<Doses> doses_;
-    std::vector<Gauges> gauges_;
+    std::vector<ScaledTerms> terms_;
+    std::vector<Projections> projections_;
     std::vector<size_t> all_rows_, output_rows_;
     Collection collection_;
     std::vector<Work> work_;
     uint64_t version_ = 1;  // changes whenever the operands must
-    bool uniform_ = true;   // every row has the same doses
+    bool uniform_ = true;   // every row has the same terms
     bool add_in_graph_ = true;
-    bool surveying_ = false;
+    bool inspecting_ = false;
     bool stopped_ = false;
     size_t asked_block_ = 0;
     std::string fault_;

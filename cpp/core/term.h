@@ -11,7 +11,7 @@ float dot(std::span<const float> a, std::span<const float> b);
 void add_scaled(std::span<float> to, float scale, std::span<const float> from);
 
 // A reading of one block's output: row · direction + bias.
-struct Gauge {
+struct Projection {
     size_t block;
     std::vector<float> direction;
     float bias;
@@ -36,7 +36,7 @@ struct Term {
     Operator op;
     std::vector<Edit> edits;  // by block
     bool keep_norm = false;
-    std::optional<Gauge> gate;  // from the gate's block on, only rows that read above zero are edited
+    std::optional<Projection> gate;  // from the gate's block on, only rows that read above zero are edited
 
     bool touches(size_t block) const { return block < edits.size() && !edits[block].direction.empty(); }
     bool gated_at(size_t block) const { return gate && block >= gate->block; }

@@ -75,7 +75,8 @@ std::vector<float> forward(const Ggml& ggml, Tap& tap, std::vector<float> values
     call<void>("ggml_build_forward_expand", graph, node);
     void* backend = call("ggml_backend_cpu_init");
     call<void>("ggml_backend_cpu_set_n_threads", backend, 1);
-    void* scheduler = call("ggml_backend_sched_new", &backend, static_cast<void*>(nullptr), 1, size_t{256}, false, false);
+    void* scheduler =
+        call("ggml_backend_sched_new", &backend, static_cast<void*>(nullptr), 1, size_t{256}, false, false);
     call<void>("ggml_backend_sched_set_eval_callback", scheduler, &Tap::callback, &tap);
     call<int>("ggml_backend_sched_graph_compute", scheduler, graph);
     ggml.tensor_get(node, values.data(), 0, values.size() * sizeof(float));
@@ -88,8 +89,8 @@ std::vector<float> forward(const Ggml& ggml, Tap& tap, std::vector<float> values
     return values;
 }
 
-void begin(Tap& tap, const std::vector<Doses>& doses, const Gauges& gauges = {}) {
-    tap.begin(doses, std::vector<Gauges>(doses.size(), gauges), std::vector<bool>(doses.size(), true));
+void begin(Tap& tap, const std::vector<ScaledTerms>& terms, const Projections& projections = {}) {
+    tap.begin(terms, std::vector<Projections>(terms.size(), projections), std::vector<bool>(terms.size(), true));
 }
 
 void test_random_passes(const Ggml& ggml, Tap& tap) {
@@ -97,8 +98,8 @@ void test_random_passes(const Ggml& ggml, Tap& tap) {
     for (int pass = 0; pass < 60; ++pass) {
         const size_t rows = 1 + random() % 40;
         const auto input = noise(random, rows * width);
-        const auto gauge = std::make_shared<Gauge>(Gauge{blocks - 1, noise(random, width), 0.5f});
-        std::vector<Doses> doses(rows);
+        const auto projection = std::make_shared<Projection>(Projection{blocks - 1, noise(random, width), 0.5f});
+        std::vector<ScaledTerms> terms(rows);
         std::vector<float> expected = input, readings, expected_readings;
         for (size_t row = 0; row < rows; ++row) {
             auto term = std::make_shared<Term>(Term{static_cast<Operator>(pass % 2 ? 0 : random() % 3), {}, false, {}});
@@ -112,22 +113,23 @@ void test_random_passes(const Ggml& ggml, Tap& tap) {
                 const float amounts[] = {1, along > 0 ? 1.0f : -1.0f, std::fmin(std::fmax(along, -0.1f), 0.2f) - along};
                 for (size_t i = 0; i < width; ++i) h[i] += strength * amounts[static_cast<int>(term->op)] * v[i];
             }
-            doses[row] = {{term, strength}};
+            terms[row] = {{term, strength}};
             expected_readings.push_back(0.5f);
-            for (size_t i = 0; i < width; ++i) expected_readings[row] += h[i] * gauge->direction[i];
+            for (size_t i = 0; i < width; ++i) expected_readings[row] += h[i] * projection->direction[i];
         }
         tap.add_in_graph(pass % 3 != 0);
-        begin(tap, doses, {gauge});
+        begin(tap, terms, {projection});
         const auto actual = forward(ggml, tap, input);
         tap.end();
         for (size_t row = 0; row < rows; ++row) readings.push_back(tap.readings(row)[0]);
-        check(close(actual, expected) && close(readings, expected_readings), "each row gets its own edits and readings");
+        check(close(actual, expected) && close(readings, expected_readings),
+              "each row gets its own edits and readings");
     }
 }
 
 void test_collection(const Ggml& ggml, Tap& tap) {
     std::vector<float> sums(2 * width, 0);
-    begin(tap, std::vector<Doses>(2));
+    begin(tap, std::vector<ScaledTerms>(2));
     tap.collect({{0, 1}, sums, {{0, 0, 0.5f}, {1, 0, 1.0f}}, {{0, 0, 1.0f}}, true});
     const auto output = forward(ggml, tap, std::vector<float>(2 * width, 1));
     tap.end();
@@ -139,10 +141,11 @@ void test_faults(const Ggml& ggml, Tap& tap) {
     const auto narrow = std::make_shared<Term>(Term{Operator::add, {{{1.0f}, 0, 0}}, false, {}});
     check(throws([&] { begin(tap, {{{narrow, 1.0f}}}); }), "a narrow term is refused");
     std::vector<float> sums(width);
-    begin(tap, std::vector<Doses>(1));
+    begin(tap, std::vector<ScaledTerms>(1));
     check(throws([&] { tap.collect({{0}, sums, {{0, 1, 1.0f}}, {}, false}); }), "a stray link is refused");
 
-    begin(tap, std::vector<Doses>(2), {std::make_shared<Gauge>(Gauge{1, std::vector<float>(width), 0})});
+    begin(tap, std::vector<ScaledTerms>(2),
+          {std::make_shared<Projection>(Projection{1, std::vector<float>(width), 0})});
     check(!throws([&] { forward(ggml, tap, std::vector<float>(5 * width)); }), "no exception crosses the callback");
     check(throws([&] { tap.end(); }), "a wrong number of rows is reported afterwards");
 }
@@ -169,9 +172,10 @@ int main(int count, char** arguments) {
     if (!library) return std::puts("usage: core_tests PATH_TO_LIBLLAMA"), 2;
     const Ggml ggml(resolve);
     Tap tap(ggml, blocks, width);
-    tap.begin_survey();
+    tap.begin_inspection();
     forward(ggml, tap, std::vector<float>(2 * width));
-    check(!tap.blocks()[0].adds_vector && tap.blocks()[1].adds_vector, "the survey finds the control vector's nodes");
+    check(!tap.blocks()[0].adds_vector && tap.blocks()[1].adds_vector,
+          "the inspection finds the control vector's nodes");
     test_sampling_head();
     test_faults(ggml, tap);
     test_random_passes(ggml, tap);

@@ -2,26 +2,26 @@
 
 # Each name is imported on use, so that nothing waits for llama.cpp or PyTorch in vain.
 lazy from .api import apply, bake, load, rule
-lazy from .errors import Error, SteeringWarning
-lazy from .lookup import find_probe
-lazy from .pytorch.backend import load_checkpoint
-lazy from .reading.features import active_features, differing_features, feature_vector, promoted_words
-lazy from .reading.injection import InjectionDetector
-lazy from .reading.lens import Lens, look
-lazy from .reading.lens_fitting import fit_lens
-lazy from .reading.monitoring import monitor
-lazy from .reading.probe import Probe
-lazy from .reading.probe_training import train_probe
-lazy from .reading.sae import Sae
-lazy from .reading.scanning import choose, scan, scan_many, score
-lazy from .reading.words import Geometry
-lazy from .runtime.generation import Reply, Stream, Token
-lazy from .runtime.model import Model
-lazy from .steering import Contrast, Gate, Monitor, Reading, Rule, Shift, When
+lazy from .backends.torch.backend import load_checkpoint
+lazy from .core.errors import Error, SteeringWarning
+lazy from .core.replies import Reply, Token
+lazy from .core.steering import Contrast, Gate, Monitor, Reading, Rule, Shift, When
+lazy from .core.vector import Vector
+lazy from .interpret.features.analysis import active_features, differing_features, feature_vector, promoted_words
+lazy from .interpret.features.sae import Sae
+lazy from .interpret.lenses.fitting import fit_lens
+lazy from .interpret.lenses.injection import InjectionDetector
+lazy from .interpret.lenses.lens import Lens, look
+lazy from .interpret.probes.fitting import train_probe
+lazy from .interpret.probes.monitoring import monitor
+lazy from .interpret.probes.probe import Probe
+lazy from .interpret.probes.scanning import choose, scan, scan_many, score
+lazy from .interpret.words.geometry import Geometry
+lazy from .library.lookup import find_probe
+lazy from .model import Model, Stream
 lazy from .training.calibration import calibrate
 lazy from .training.lorra import train_lorra
 lazy from .training.trainer import train
-lazy from .vector import Vector
 
 __all__ = [
     "Contrast",

@@ -4,28 +4,25 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 lazy from ggsteer_convert import bake as baking
 
-from . import specs
-from .backend import Backend
-from .errors import Error, warn
-from .lookup import Lookup
-from .runtime import sources
-from .runtime.adapters import Lora
-from .runtime.existing import borrowed_weights, steering_llama
-from .runtime.model import Model, Names, check_limits
-from .runtime.weights import Weights
-from .steering import Rule, Shift, Steer, flatten
-lazy from .pytorch.backend import load_checkpoint
-lazy from .pytorch.hooks import steering_module
-
-_NAMES = Names(
-    lambda model: partial(specs.parse, lookup=Lookup(model)), lambda spec, model: Lookup(model).reading(spec)
-)
+from .backends.interface import Backend
+from .backends.llama import conversion
+from .backends.llama.adapters import Lora
+from .backends.llama.backend import LlamaBackend, check_limits
+from .backends.llama.existing import borrowed_weights, steering_llama
+from .backends.llama.weights import Weights
+from .core.errors import Error, warn
+from .core.files import file_errors
+from .core.steering import Rule, Shift, Steer, flatten
+from .library import specs
+from .library.lookup import Lookup
+from .model import Model
+lazy from .backends.torch.backend import load_checkpoint
+lazy from .backends.torch.hooks import steering_module
 
 
 def load(
@@ -38,38 +35,39 @@ def load(
     parallel: int | None = None,
     lora: Lora = (),
 ) -> Model:
-    """A GGUF file, a checkpoint's folder or "user/repo", each with an optional ":QUANT"; or the default model.
+    """Loads a GGUF file, a checkpoint's folder or "user/repo", each with an optional ":QUANT"; or the default model.
 
     `context` is the tokens that all sequences share (0: as many as the model was trained on). `gpu_layers` is all by
     default, where the build has a GPU. `rpc` lists workers as "HOST:PORT". `parallel` bounds one batch's sequences.
     `lora` lists LoRA adapters' files, each alone or paired with its scale.
     """
     check_limits(context, threads, parallel)
-    found = sources.find(source)
+    found = conversion.find(source)
     workers = [rpc] if isinstance(rpc, str) else rpc
     try:
         weights = Weights.load(found.path, gpu_layers, workers)
     except Error:
-        if not sources.discard_if_damaged(found.path):
+        if not conversion.discard_if_damaged(found.path):
             raise
-        weights = Weights.load(sources.find(source).path, gpu_layers, workers)
-    model = Model(weights, _NAMES, context=context, threads=threads, parallel=parallel, checkpoint=found.checkpoint)
+        weights = Weights.load(conversion.find(source).path, gpu_layers, workers)
+    model = Model(LlamaBackend(weights, context=context, threads=threads, parallel=parallel), found.checkpoint)
     model.adapt(lora)
     return model
 
 
+@file_errors()
 def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
-    """Writes a copy of the model that is steered for good, and needs no support for vectors."""
+    """Writes to `output` a copy of the model that has `steer` built in, and needs no support for vectors."""
     if model.weights.adapters.chosen:
         raise Error("A LoRA adapter cannot be baked in. Merge it first, with llama.cpp's llama-export-lora.")
-    vector = model.shape.plain_vector(model.parts(steer), "A baked model")
+    vector = model.info.plain_vector(model.parts(steer), "A baked model")
     if vector is None:
         raise Error("There is nothing to bake. Give a vector.")
     baking.bake(model.weights.files.paths(), Path(output), vector.directions)
 
 
 def rule(spec: str, model: Any) -> Rule | Shift:
-    """For example "pirate", "happy.gguf:-0.5", "dogs:1.2:reply:layers=10-20" or "words:male-female".
+    """Gives the rule for a text such as "pirate", "happy.gguf:-0.5", "dogs:1.2:reply" or "words:male-female".
 
     `model` is ours, a `llama_cpp.Llama` or a transformers model. Its weights are not loaded again.
     """
@@ -78,7 +76,7 @@ def rule(spec: str, model: Any) -> Rule | Shift:
     if isinstance(model, Backend):
         return specs.parse(spec, Lookup(model))
     if _is_llama(model):
-        with Model(borrowed_weights(model), _NAMES) as borrowed:
+        with Model(LlamaBackend(borrowed_weights(model))) as borrowed:
             return rule(spec, borrowed)
     return rule(spec, load_checkpoint(model))
 

@@ -1,7 +1,4 @@
-"""The command line. Each command's module adds its options, then calls the library and prints.
-
-They import the library inside `run`, so that --help waits for nothing.
-"""
+"""The command line. Each command's module adds its options, then calls the library and prints."""
 
 import argparse
 import io
@@ -16,13 +13,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 lazy from importlib.metadata import version
 
-from ..errors import Error, SteeringWarning
+from ..core.errors import Error, SteeringWarning
 from .commands import add_command
 from .output import say
 lazy from .completion import complete
 
-_COMMANDS = """train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker
+_NAMES = """train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info worker
 completion"""
+COMMANDS = _NAMES.split()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +43,7 @@ def parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     """Imports only the command that `argv` names. The others' summaries are the first lines of their files."""
     top = _Parser(prog="ggsteer", description="Steer and read quantized language models.")
     commands = top.add_subparsers(metavar="COMMAND")
-    for name in _COMMANDS.split():
+    for name in COMMANDS:
         if name in argv[:1]:
             module = import_module(f".{name}", __name__)
             module.add_options(add_command(commands, name, module))

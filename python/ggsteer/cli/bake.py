@@ -7,10 +7,9 @@ import json
 import shlex
 from argparse import ArgumentParser, Namespace
 
-from ggsteer_convert.files import replacing
-
-from .. import specs
-from ..progress import note
+from ..core.files import replacing
+from ..core.progress import note
+from ..library import specs
 from . import options
 lazy from ..api import bake
 

@@ -7,20 +7,23 @@ ggsteer bench french.gguf --judge language:fr --quants F16,Q4_K_M,Q2_K -m model-
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ggsteer_convert.files import check_gguf_magic, replacing, user_path
+from ggsteer_convert.files import user_path
 
 from ..contrast.datasets import load_columns
-from ..errors import Error, finite, require_extra
-from ..hub import DEFAULT_MODEL
-from ..lookup import Lookup, is_in_library
-from ..progress import note
-from ..training.recipes import Recipe
-from ..vector import Vector
+from ..core.errors import Error, finite
+from ..core.extras import require_extra
+from ..core.files import check_gguf_magic, replacing
+from ..core.progress import note
+from ..core.vector import Vector
+from ..library import recipes
+from ..library.lookup import Lookup, is_in_library
+from ..store.hub import DEFAULT_MODEL
+from ..store.models import split_quantization
 from . import options
 from .output import add_json, show, show_json, show_table
+lazy from ..backends.llama import conversion
 lazy from ..evaluation import bench, judges, report
 lazy from ..evaluation.measures import prompt_sets
-lazy from ..runtime import sources
 
 _ALL = ["F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K"]
 
@@ -40,7 +43,11 @@ def add_options(parser: ArgumentParser) -> None:
         help=f"names or GGUF files; the first is the reference; all: {','.join(_ALL)} (F16 and the model's own)",
     )
     parser.add_argument(
-        "--strengths", type=options.numbers, default="0.5,1,1.5", metavar="A,B,...", help="(%(default)s)"
+        "--strengths",
+        type=options.numbers,
+        default="0.5,1,1.5",
+        metavar="A,B,...",
+        help="the strengths to measure (%(default)s)",
     )
     parser.add_argument(
         "--prompts", metavar="SET_OR_FILE", help="general, code, or a table with the columns question and answer"
@@ -48,7 +55,9 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="ask only the first N prompts")
     parser.add_argument("-n", "--n-predict", type=int, default=64, metavar="N", help="tokens in a reply (%(default)s)")
     parser.add_argument(
-        "--retention-only", action="store_true", help="skip the judges and the damage, which take most of the time"
+        "--retention-only",
+        action="store_true",
+        help="skip the judges and the side effects, which take most of the time",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write an HTML report")
     add_json(parser)
@@ -62,7 +71,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.vector and not arguments.lora:
         raise Error("Give a vector to measure, or an adapter with --lora.")
     source = arguments.vector or ""
-    recipe = Recipe.load(source) if source.lower().endswith(".toml") or is_in_library(source) else None
+    recipe = recipes.load(source) if source.lower().endswith(".toml") or is_in_library(source) else None
     judge = None if arguments.retention_only else arguments.judge or (recipe.judge if recipe else None)
     if judge:
         judges.concept_judge(judge)
@@ -77,20 +86,20 @@ def run(arguments: Namespace) -> None:
 
     with options.load_model(arguments) as model:
         lora = model.weights.adapters.chosen
-        vector = Lookup(model).vector(source) if source else Vector({1: [0.0] * model.shape.width})
-        if vector.facts.operator:
+        vector = Lookup(model).vector(source) if source else Vector({1: [0.0] * model.info.width})
+        if vector.metadata.operator:
             raise Error("This vector is meant to be projected out, and bench measures only adding.")
         own = model.weights.quantization
-        makes_others = model.checkpoint is not None or own in sources.UNQUANTIZED
+        makes_others = model.checkpoint is not None or own in conversion.UNQUANTIZED
     wanted = _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).split(",")
-    name = sources.split_quantization(str(options.model_source(arguments) or DEFAULT_MODEL))[0]
+    name = split_quantization(str(options.model_source(arguments) or DEFAULT_MODEL))[0]
     paths = {}
     for each in map(str.strip, wanted):
         if each.lower().endswith(".gguf"):
             paths[each] = user_path(each)
             check_gguf_magic(paths[each], "a model")  # now, rather than after the others have been measured
         else:
-            paths[each.upper()] = model.weights.path if each.upper() == own else sources.find(f"{name}:{each}").path
+            paths[each.upper()] = model.weights.path if each.upper() == own else conversion.find(f"{name}:{each}").path
     setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora)
     results = bench.bench(setup, list(paths), lambda each: options.load_model(arguments, paths[each]))
 

@@ -1,12 +1,12 @@
-"""Set a vector's dose for a model, so that strength 1 is the strongest that stays fluent.
+"""Set a vector's scale for a model, so that strength 1 is the strongest that stays fluent.
 
 ggsteer calibrate pirate.gguf -m model-Q4_K_M.gguf -o pirate-q4.gguf
 """
 
 from argparse import ArgumentParser, Namespace
 
-from ..lookup import Lookup
-from ..vector import parse_layers
+from ..core.vector import parse_layers
+from ..library.lookup import Lookup
 from . import options
 lazy from ..training.calibration import calibrate
 
@@ -14,7 +14,7 @@ lazy from ..training.calibration import calibrate
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("vector", help="a file, or a name from the library")
     options.add_output(parser, "where to write the calibrated vector")
-    parser.add_argument("--layers", metavar="A-B", help="chosen for you by default")
+    parser.add_argument("--layers", metavar="A-B", help="the layers to steer; chosen for you by default")
     options.add_model(parser)
 
 

@@ -14,11 +14,11 @@ from typing import Any
 lazy from prompt_toolkit import PromptSession
 lazy from prompt_toolkit.key_binding import KeyBindings
 
-from .. import specs
-from ..errors import Error
+from ..core.errors import Error
+from ..library import specs
 from . import options, watching
 from .output import say, show
-lazy from ..runtime.model import Model
+lazy from ..model import Model
 
 _HELP = """/steer NAME:STRENGTH ...   steer with these from now on; /steer off stops; alone, shows them
 /regen                     answer the last message again
@@ -78,7 +78,7 @@ class _Chat:
         self._messages: list[dict[str, str]] = []
 
     def greet(self) -> None:
-        say(f"{self._model.shape.name}. Steering: {' '.join(self._names)}. /help lists the commands.")
+        say(f"{self._model.info.name}. Steering: {' '.join(self._names)}. /help lists the commands.")
         self._watcher.explain_colours()
 
     def take(self, line: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from . import options
 from .output import add_json, show, show_json
-lazy from ..checkup import check
+lazy from ..evaluation.checkup import check
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -20,15 +20,15 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     with options.load_model(arguments) as model:
-        shape, weights = model.shape, model.weights
+        info, weights = model.info, model.weights
         if arguments.json:
-            described = {"model": shape.name, "architecture": shape.architecture, "quantization": weights.quantization}
+            described = {"model": info.name, "architecture": info.architecture, "quantization": weights.quantization}
             features = list(map(asdict, check(model, arguments.device)))
-            show_json({**described, "layers": shape.blocks, "width": shape.width, "features": features})
+            show_json({**described, "layers": info.blocks, "width": info.width, "features": features})
             return
         show(
-            f"{shape.name}: {shape.architecture}, {weights.quantization}, {weights.size / 2**30:.1f} GiB, "
-            f"{shape.blocks} layers of width {shape.width}"
+            f"{info.name}: {info.architecture}, {weights.quantization}, {weights.size / 2**30:.1f} GiB, "
+            f"{info.blocks} layers of width {info.width}"
         )
         for finding in check(model, arguments.device):
             show(f"{finding.feature:26}{'yes' if finding.works else 'no':5}{finding.detail}")

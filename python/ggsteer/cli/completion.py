@@ -10,16 +10,16 @@ from typing import Any
 
 lazy import argcomplete
 
-lazy from .. import user_dials
-lazy from ..reading import probe_library
-lazy from ..training import recipes
+from ..library import recipes
+lazy from ..library import probes as probe_library
+lazy from ..store import user_dials
 
 _TAKE_DIALS = ("steer", "vector", "input")
 _TAKE_PROBES = ("watch", "monitor", "stop_on", "probe", "probes")
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("shell", choices=["bash", "zsh", "fish", "powershell"])
+    parser.add_argument("shell", choices=["bash", "zsh", "fish", "powershell"], help="the shell to print a script for")
 
 
 def run(arguments: Namespace) -> None:
@@ -35,5 +35,5 @@ def complete(parser: ArgumentParser) -> None:
 def _candidates(action: Any, **context: Any) -> Iterable[str]:
     files = argcomplete.FilesCompleter()(**context)
     if action.dest in _TAKE_DIALS:
-        return [*recipes.library(), *(file.stem for file in user_dials.all_files()), *files]
+        return [*recipes.files(), *(file.stem for file in user_dials.all_files()), *files]
     return [*probe_library.names(), *files] if action.dest in _TAKE_PROBES else files

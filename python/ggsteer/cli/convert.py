@@ -8,8 +8,8 @@ ggsteer convert pirate -o pirate.gguf
 
 from argparse import ArgumentParser, Namespace
 
-from ..lookup import Lookup, dials_named, is_in_library
-from ..vector import Vector
+from ..core.vector import Vector
+from ..library.lookup import Lookup, dials_named, is_in_library
 from . import options
 lazy from ..training.calibration import calibrate
 
@@ -23,7 +23,7 @@ def add_options(parser: ArgumentParser) -> None:
         metavar="N",
         help="where the file does not say: the block, from 0, that its first direction follows",
     )
-    parser.add_argument("--calibrate", action="store_true", help="also choose its layers and dose for the model")
+    parser.add_argument("--calibrate", action="store_true", help="also choose its layers and scale for the model")
     options.add_model(parser)
 
 
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
     model = options.load_model(arguments) if needs_model else None
     vector = (Lookup(model).vector if model else Vector.load)(arguments.input, arguments.layer)
     if model:
-        model.shape.check(vector)
+        model.info.check(vector)
     if model and arguments.calibrate:
         vector = calibrate(model, vector)
     options.save(vector, arguments.output)

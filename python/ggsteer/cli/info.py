@@ -14,23 +14,23 @@ import numpy as np
 from ggsteer_convert.files import BAKED, MIB, gguf_kind
 lazy from ggsteer_convert.gguf_file import reading
 
-from ..errors import Error
-from ..hub import DEFAULT_MODEL
-from ..lookup import dials_named
-from ..vector import Vector, spell_layers
+from ..core.errors import Error
+from ..core.files import file_errors
+from ..core.vector import Vector, spell_layers
+from ..library import recipes
+from ..library.lookup import dials_named
+from ..store.hub import DEFAULT_MODEL
 from .output import add_json, show, show_json
-lazy from ..reading.probe import Probe
-lazy from ..training.recipes import library_folder
+lazy from ..interpret.probes.probe import Probe
 lazy from .probe import describe
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=Path, help="or your dial's name, or one from the library, as bundled for the default model"
-    )
+    parser.add_argument("file", type=Path, help="a file, or the name of your own dial or of one from the library")
     add_json(parser)
 
 
+@file_errors()
 def run(arguments: Namespace) -> None:
     if not arguments.file.exists():
         name = str(arguments.file).casefold()
@@ -45,24 +45,24 @@ def run(arguments: Namespace) -> None:
     elif kind in ("lens", "adapter"):
         with reading(arguments.file, f"a {kind}") as file:
             own = {key[8:]: field.contents() for key, field in file.fields.items() if key.startswith("ggsteer.")}
-            facts = {"kind": kind, "tensors": len(file.tensors), **own}
-        (show_json if arguments.json else _show_lines)(facts)
+            metadata = {"kind": kind, "tensors": len(file.tensors), **own}
+        (show_json if arguments.json else _show_lines)(metadata)
     else:
         _describe_vector(Vector.load(arguments.file), arguments)
 
 
 def _bundled(name: str) -> Path | None:
-    files = library_folder().glob(f"**/{DEFAULT_MODEL.partition('/')[2]}/*.gguf")
+    files = recipes.folder().glob(f"**/{DEFAULT_MODEL.partition('/')[2]}/*.gguf")
     return min((file for file in files if file.stem == name), default=None)  # a vector comes before a probe
 
 
 def _describe_vector(vector: Vector, arguments: Namespace) -> None:
-    facts = asdict(vector.facts)
+    metadata = asdict(vector.metadata)
     norms = [float(np.linalg.norm(values.astype(float))) for values in vector.directions.values()]
     if arguments.json:
-        show_json({"width": vector.width, "layers": vector.layers, "norms": norms, **facts})
+        show_json({"width": vector.width, "layers": vector.layers, "norms": norms, **metadata})
         return
-    usable = vector.facts.usable_range
+    usable = vector.metadata.usable_range
     lines = {
         "layers": spell_layers(vector.layers),
         "width": vector.width,
@@ -70,7 +70,7 @@ def _describe_vector(vector: Vector, arguments: Namespace) -> None:
         "usable range": f"{usable[0]:.2g} to {usable[1]:.2g}"
         if usable
         else "none: not calibrated, or no strength was usable",
-        **{name.replace("_", " "): value for name, value in facts.items() if name not in ("lowest", "highest")},
+        **{name.replace("_", " "): value for name, value in metadata.items() if name not in ("lowest", "highest")},
     }
     _show_lines(lines)
 

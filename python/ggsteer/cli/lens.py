@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from ..contrast.datasets import load_texts
-from ..errors import Error
-from ..progress import note
-from ..reading.pictures import check_picture, save_grids, visible
+from ..core.errors import Error
+from ..core.progress import note
+from ..interpret.pictures import check_picture, save_grids, visible
 from . import options, watching
 from .commands import add_actions
 from .output import add_json, show_json, show_table
-lazy from ..reading.injection import InjectionDetector
-lazy from ..reading.lens import Lens, look
-lazy from ..reading.lens_fitting import fit_lens
+lazy from ..interpret.lenses.fitting import fit_lens
+lazy from ..interpret.lenses.injection import InjectionDetector
+lazy from ..interpret.lenses.lens import Lens, look
 
 _COLUMN_WIDTH = 13
 
@@ -30,15 +30,15 @@ def add_options(parser: ArgumentParser) -> None:
 
     options.add_output(fit, "where to write the lens")
     fit.add_argument("--data", type=Path, metavar="FILE", help="texts; by default the model writes them")
-    fit.add_argument("--text-column", metavar="NAME")
-    fit.add_argument("--tokens", type=int, default=16384, metavar="N", help="to fit on, at most (%(default)s)")
-    fit.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+    fit.add_argument("--text-column", metavar="NAME", help="the column of a table that holds the texts")
+    fit.add_argument("--tokens", type=int, default=16384, metavar="N", help="the most tokens to fit on (%(default)s)")
+    options.add_seed(fit)
 
-    import_.add_argument("folder", type=Path, help="with params.pt and config.json")
+    import_.add_argument("folder", type=Path, help="a folder with params.pt and config.json")
     options.add_output(import_, "where to write the lens")
 
     detect.add_argument("--data", type=Path, required=True, metavar="FILE", help="the task's ordinary prompts")
-    detect.add_argument("--text-column", metavar="NAME")
+    detect.add_argument("--text-column", metavar="NAME", help="the column of a table that holds the texts")
     detect.add_argument("--check", type=Path, metavar="FILE", help="prompts to check, instead of -p")
     options.add_prompt(detect, raw="the prompts are complete: apply no template")
     watching.add_rate(detect, 0.05)

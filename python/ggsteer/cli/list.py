@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from .. import user_dials
-from ..training import recipes
+from ..library import recipes
+from ..store import user_dials
 from .output import add_json, say, show, show_json
 
 
@@ -12,8 +12,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    entries = {name: recipes.Recipe.load(path) for name, path in recipes.library().items()}
-    dials = {file: vector.facts for file in user_dials.all_files() if (vector := user_dials.readable(file))}
+    entries = {name: recipes.load(path) for name, path in recipes.files().items()}
+    dials = {file: vector.metadata for file in user_dials.all_files() if (vector := user_dials.readable(file))}
     if arguments.json:
         show_json(
             [
@@ -28,13 +28,13 @@ def run(arguments: Namespace) -> None:
             + [
                 {
                     "name": file.stem,
-                    "sentence": facts.sentence,
-                    "against": facts.against,
+                    "sentence": metadata.sentence,
+                    "against": metadata.against,
                     "bundled_for": [],
-                    "model": facts.model,
+                    "model": metadata.model,
                     "file": str(file),
                 }
-                for file, facts in dials.items()
+                for file, metadata in dials.items()
             ]
         )
         return
@@ -43,5 +43,5 @@ def run(arguments: Namespace) -> None:
     say("\nFor a model without a bundled vector, one is trained on first use and then cached.")
     if dials:
         say(f"\nYour own dials, in {user_dials.root()}:")
-    for file, facts in dials.items():
-        show(f"{file.stem:13} {facts.sentence} ({facts.model})")
+    for file, metadata in dials.items():
+        show(f"{file.stem:13} {metadata.sentence} ({metadata.model})")

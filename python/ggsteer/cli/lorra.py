@@ -6,8 +6,8 @@ ggsteer chat --lora truthful.gguf:0.8
 
 from argparse import ArgumentParser, Namespace
 
-from ..progress import note
-from ..vector import parse_layers
+from ..core.progress import note
+from ..core.vector import parse_layers
 from . import options
 lazy from ..training.lorra import train_lorra
 
@@ -17,10 +17,10 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--against", metavar="SENTENCE", help="its opposite; ordinary answers by default")
     options.add_output(parser, "where to write the adapter")
     parser.add_argument("--strength", type=float, default=5.0, metavar="X", help="of the contrast (%(default)s)")
-    parser.add_argument("--layers", metavar="A-B", help="whose outputs are fitted; some in the middle by default")
-    parser.add_argument("--rank", type=int, default=8, metavar="N", help="(%(default)s)")
+    parser.add_argument("--layers", metavar="A-B", help="the layers to fit; some in the middle by default")
+    parser.add_argument("--rank", type=int, default=8, metavar="N", help="the adapter's rank (%(default)s)")
     parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="2 takes twice as long, 0.5 half")
-    parser.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+    options.add_seed(parser)
     parser.add_argument("--device", help="PyTorch's: cpu, cuda, mps or auto")
     options.add_model(parser)
 

@@ -10,20 +10,21 @@ from pathlib import Path
 from threading import Thread, Timer
 from typing import Any
 
-from ggsteer_convert.files import check_spares_models, check_writable, gguf_kind, user_path
+from ggsteer_convert.files import gguf_kind, user_path
 
-from .. import specs
 from ..contrast.tables import SIZE_LIMIT, read_text
-from ..errors import Error
-from ..hub import is_repository
-from ..lookup import is_file
-from ..progress import note
-from ..sampling import DEFAULTS, Sampling, with_defaults
-from ..steering import Contrast, Part
-from ..tokenizer import Tokens
-from ..vector import Vector, check_vector_name, spell_layers
+from ..core.errors import Error
+from ..core.files import check_spares_models, check_writable
+from ..core.progress import note
+from ..core.sampling import DEFAULTS, Sampling, with_defaults
+from ..core.steering import Contrast, Part
+from ..core.tokenizer import Tokens
+from ..core.vector import Vector, check_vector_name, spell_layers
+from ..library import specs
+from ..library.lookup import is_file
+from ..store.hub import is_repository
 lazy from ..api import load
-lazy from ..runtime.model import Model
+lazy from ..model import Model
 
 _SMALL_KINDS = {
     "controlvector": "vector",
@@ -35,12 +36,12 @@ _SMALL_KINDS = {
 _SAMPLING_FLAGS = {
     "max_tokens": (["-n", "--n-predict", "--max-tokens"], int, "the most tokens in a reply; -1: no limit"),
     "temperature": (["--temp", "--temperature"], float, "0 takes the likeliest token"),
-    "top_k": (["--top-k"], int, "0: off"),
-    "top_p": (["--top-p"], float, "1: off"),
-    "min_p": (["--min-p"], float, "0: off"),
-    "repeat_penalty": (["--repeat-penalty"], float, "1: off"),
-    "frequency_penalty": (["--frequency-penalty"], float, "0: off"),
-    "presence_penalty": (["--presence-penalty"], float, "0: off"),
+    "top_k": (["--top-k"], int, "keep the N likeliest tokens; 0: all"),
+    "top_p": (["--top-p"], float, "keep the likeliest tokens up to this share; 1: all"),
+    "min_p": (["--min-p"], float, "drop tokens below this share of the likeliest; 0: none"),
+    "repeat_penalty": (["--repeat-penalty"], float, "divides the logits of recent tokens; 1: off"),
+    "frequency_penalty": (["--frequency-penalty"], float, "lowers a token for each recent use"),
+    "presence_penalty": (["--presence-penalty"], float, "lowers a token that was used recently"),
     "seed": (["-s", "--seed"], int, "makes sampling repeatable; -1: random"),
 }
 
@@ -58,8 +59,10 @@ def add_model(parser: ArgumentParser) -> None:
         metavar="N",
         help="tokens of context (%(default)s); 0: the model's own",
     )
-    group.add_argument("-t", "--threads", type=int, metavar="N", help="one for each core by default")
-    group.add_argument("-ngl", "--n-gpu-layers", type=int, default=-1, metavar="N", help="all by default")
+    group.add_argument("-t", "--threads", type=int, metavar="N", help="CPU threads; one for each core by default")
+    group.add_argument(
+        "-ngl", "--n-gpu-layers", type=int, default=-1, metavar="N", help="layers on the GPU; all by default"
+    )
     group.add_argument("--rpc", metavar="HOST:PORT,...", help="workers that hold the model's layers")
     group.add_argument(
         "--lora", type=_adapter, action="append", default=[], metavar="FILE[:SCALE]", help="a LoRA adapter"
@@ -99,15 +102,17 @@ def add_steering(parser: ArgumentParser, required: bool = False, known: str = sp
         default=[],
         required=required,
         metavar="NAME_OR_PATH[:STRENGTH][:OPTION]",
-        help=f"may be repeated. Options: {known}",
+        help=f"a dial to apply; may be repeated. Options: {known}",
     )
 
 
 def add_generation(parser: ArgumentParser) -> None:
     add_steering(parser)
     parser.add_argument("--contrast", nargs=2, metavar=("FOR", "AGAINST"), help="steer by two versions of each prompt")
-    parser.add_argument("--contrast-strength", type=float, default=Contrast.strength, metavar="S", help="(%(default)s)")
-    parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="replaces the model's own")
+    parser.add_argument(
+        "--contrast-strength", type=float, default=Contrast.strength, metavar="S", help="of --contrast (%(default)s)"
+    )
+    parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system prompt, in place of the model's own")
     group = parser.add_argument_group("sampling")
     defaults: dict[str, Any] = dict(DEFAULTS)
     for name, (flags, kind, meaning) in _SAMPLING_FLAGS.items():
@@ -134,8 +139,8 @@ def sampling(arguments: Namespace) -> Sampling:
 
 def add_prompt(parser: ArgumentParser, raw: str = "continue the text, with no chat template") -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("-p", "--prompt", metavar="TEXT", help="text on standard input follows it")
-    source.add_argument("-f", "--file", type=Path, metavar="FILE", help="that holds the prompt")
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the prompt; text on standard input follows it")
+    source.add_argument("-f", "--file", type=Path, metavar="FILE", help="a file that holds the prompt")
     parser.add_argument("--raw", action="store_true", help=raw)
 
 
@@ -183,6 +188,10 @@ def add_output(parser: ArgumentParser, what: str, required: bool = True) -> None
     parser.add_argument("-o", "--output", type=Path, required=required, metavar="FILE", help=what)
 
 
+def add_seed(parser: ArgumentParser) -> None:
+    parser.add_argument("-s", "--seed", type=int, default=0, metavar="N", help="the same seed gives the same result")
+
+
 def check_needs(arguments: Namespace, **needs: str) -> None:
     """Each of these options goes only with the one that it names."""
     for option, needed in needs.items():
@@ -212,7 +221,7 @@ def save(vector: Vector, output: Path) -> None:
         note(
             "Stock llama.cpp cannot steer layer 0, so a GGUF keeps that direction under a key that only ggsteer reads."
         )
-    if vector.facts.operator == "remove":
+    if vector.metadata.operator == "remove":
         note("This vector is meant to be projected out. ggsteer does so; stock llama.cpp would add it.")
 
 

@@ -12,7 +12,7 @@ lazy from rich.console import Console
 lazy from rich.table import Table
 lazy from rich.text import Text
 
-from ..progress import bar_cleared
+from ..core.progress import bar_cleared
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..reading.pictures import colours, shade
+from ..interpret.pictures import colours, shade
 from .output import harmless
 
 

@@ -7,20 +7,20 @@ from typing import Any
 from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import exchange
 from ..contrast.methods import METHODS
-from ..errors import Error
-from ..lookup import Lookup
-from ..progress import note
-from ..reading import probe_library
-from ..reading.pictures import check_picture, visible
-from ..reading.probe import Framing, Probe
-from ..vector import parse_layers
+from ..core.errors import Error
+from ..core.progress import note
+from ..core.vector import parse_layers
+from ..interpret.pictures import check_picture, visible
+from ..interpret.probes.probe import Framing, Probe
+from ..library import probes as probe_library
+from ..library.lookup import Lookup
 from . import data_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
 from .painting import has_colour, painted
-lazy from ..reading.probe_pictures import clusters, heat_map, trajectories
-lazy from ..reading.probe_training import train_probe
-lazy from ..reading.scanning import choose, scan_many
+lazy from ..interpret.probes.fitting import train_probe
+lazy from ..interpret.probes.plots import clusters, heat_map, trajectories
+lazy from ..interpret.probes.scanning import choose, scan_many
 
 _PROBE = "a probe's file, or a name from `ggsteer probe list`"
 
@@ -32,21 +32,23 @@ def add_options(parser: ArgumentParser) -> None:
     train.add_argument("sentence", nargs="?", help="a behaviour, of which the model writes examples")
     train.add_argument("--against", metavar="SENTENCE", help="its opposite; ordinary answers by default")
     options.add_output(train, "where to write the probe")
-    train.add_argument("--method", choices=list(METHODS), default="logistic", help="(%(default)s)")
-    train.add_argument("--layers", metavar="A-B", help="to choose among; all by default")
+    train.add_argument(
+        "--method", choices=list(METHODS), default="logistic", help="how to fit a direction (%(default)s)"
+    )
+    train.add_argument("--layers", metavar="A-B", help="the layers to choose among; all by default")
     train.add_argument("--read", choices=["last", "reply"], help="the last token or their mean; chosen by default")
-    train.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+    options.add_seed(train)
     data_options.add(train).add_argument("--amount-of", metavar="CONCEPT", help="ask how much of this each text shows")
 
     scan.add_argument("probes", nargs="+", metavar="PROBE", help=_PROBE)
     options.add_prompt(scan, raw="accepted for a probe that was trained with it")
-    scan.add_argument("--question", metavar="TEXT", help="that the text answers")
+    scan.add_argument("--question", metavar="TEXT", help="the question that the text answers")
     scan.add_argument("-o", "--output", type=Path, metavar="FILE", help="a layer × token heat map: .html, .png or .svg")
     options.add_steering(scan)
 
     choose.add_argument("probe", help=_PROBE)
-    choose.add_argument("answers", nargs="+", metavar="ANSWER")
-    choose.add_argument("-p", "--prompt", required=True, metavar="QUESTION")
+    choose.add_argument("answers", nargs="+", metavar="ANSWER", help="two or more, to be ranked")
+    choose.add_argument("-p", "--prompt", required=True, metavar="QUESTION", help="the question that they answer")
 
     plot.add_argument("-p", "--prompt", action="append", default=[], metavar="TEXT", help="draw its tokens' path")
     plot.add_argument("concepts", nargs="*", metavar="CONCEPT", help="a file of texts, or a probe of the library")
@@ -90,7 +92,7 @@ def describe(probe: Probe, as_json: bool) -> None:
     rows = [{"layer": layer, "accuracy": fit.accuracy, "auroc": fit.auroc} for layer, fit in probe.by_layer.items()]
     if as_json:
         chosen = next(row for row in rows if row["layer"] == probe.layer)
-        show_json({**chosen, "read": probe.read, "tested": probe.tested, "model": probe.facts.model, "layers": rows})
+        show_json({**chosen, "read": probe.read, "tested": probe.tested, "model": probe.metadata.model, "layers": rows})
         return
     cells = [
         [str(n), f"{f.accuracy:.0%}", f"{f.auroc:.2f}", "chosen" * (n == probe.layer)]
@@ -98,7 +100,7 @@ def describe(probe: Probe, as_json: bool) -> None:
     ]
     show_table(["layer", "accuracy", "AUROC", ""], cells)
     place = "at the last token" if probe.read == "last" else "over the text"
-    show(f"\nOn {probe.tested} test examples, read {place}, for {probe.facts.model}.")
+    show(f"\nOn {probe.tested} test examples, read {place}, for {probe.metadata.model}.")
     if probe.tested < 10:
         show("So few say little about its accuracy.")
 
@@ -170,7 +172,7 @@ def _plot(arguments: Namespace) -> None:
         for name in arguments.concepts
     }
     with options.load_model(arguments) as model:
-        layer = model.shape.blocks // 2 if arguments.layer is None else arguments.layer
+        layer = model.info.blocks // 2 if arguments.layer is None else arguments.layer
         framing = Framing(arguments.role if model.tokenizer.template else "raw")
         if concepts:
             clusters(arguments.output, model, concepts, layer, framing)

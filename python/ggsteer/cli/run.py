@@ -7,7 +7,7 @@ echo "Once upon a" | ggsteer run --raw --steer happy:-1 -n 32
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from ..progress import note
+from ..core.progress import note
 from . import options, watching
 from .output import add_json, show, show_json
 

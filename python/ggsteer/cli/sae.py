@@ -5,15 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from ..contrast.datasets import load_examples
-from ..errors import Error
-from ..progress import note
-from ..reading.pictures import visible
+from ..core.errors import Error
+from ..core.progress import note
+from ..interpret.pictures import visible
 from . import data_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
-lazy from ..reading.features import active_features, differing_features, feature_vector, promoted_words
-lazy from ..reading.sae import Sae
-lazy from ..runtime.model import Model
+lazy from ..interpret.features.analysis import active_features, differing_features, feature_vector, promoted_words
+lazy from ..interpret.features.sae import Sae
+lazy from ..model import Model
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_options(parser: ArgumentParser) -> None:
         action.add_argument("--top", type=int, default=count, metavar="N", help="features to list (%(default)s)")
         action.add_argument("--neuronpedia", metavar="MODEL/SOURCE", help="for links, where the file does not say")
         add_json(action)
-    vector.add_argument("--feature", type=int, required=True, metavar="J")
+    vector.add_argument("--feature", type=int, required=True, metavar="J", help="the feature's number")
     options.add_output(vector, "where to write the vector")
     for action in actions:
         options.add_model(action)
@@ -99,7 +99,7 @@ def _compare(arguments: Namespace) -> None:
 
 
 def _vector(arguments: Namespace) -> None:
-    """Turn a feature into a control vector. Given a model, its dose is calibrated.
+    """Turn a feature into a control vector. Given a model, its scale is calibrated.
 
     ggsteer sae vector my-sae --feature 1234 -hf openai-community/gpt2 -o feature.gguf
     ggsteer run --steer feature.gguf:prompt -p "I went to" -hf openai-community/gpt2
@@ -109,4 +109,4 @@ def _vector(arguments: Namespace) -> None:
     model = options.load_model(arguments) if options.model_source(arguments) else None
     options.save(feature_vector(sae, arguments.feature, model), arguments.output)
     if model is None:
-        note("Its dose is a guess from the file. Name the model, with -m or -hf, to have it calibrated.")
+        note("Its scale is a guess from the file. Name the model, with -m or -hf, to have it calibrated.")

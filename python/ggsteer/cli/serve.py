@@ -8,18 +8,22 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..errors import require_extra
+from ..core.extras import require_extra
 from . import options
-lazy from ..reading.lens import Lens
+lazy from ..interpret.lenses.lens import Lens
 lazy from ..server.app import create_app
 lazy from ..server.catalogue import Catalogue
 lazy from ..server.listening import listen, serve
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="any but this machine's own needs a key (%(default)s)")
-    parser.add_argument("--port", type=int, default=8080, help="(%(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="that clients must send; or set GGSTEER_API_KEY")
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on; any but this machine's own needs a key (%(default)s)",
+    )
+    parser.add_argument("--port", type=int, default=8080, help="the port to listen on (%(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="the key that clients must send; or set GGSTEER_API_KEY")
     for flags, kind in [(["--vector", "--steer"], "vector"), (["--probe"], "probe")]:
         meaning = f"offer this {kind} too, under its file's name; may be repeated"
         parser.add_argument(*flags, action="append", default=[], metavar="FILE", help=meaning)

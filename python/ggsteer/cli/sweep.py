@@ -6,8 +6,8 @@ ggsteer sweep -p "How was your day?" --steer happy --strengths=-1,0,1
 import secrets
 from argparse import ArgumentParser, Namespace
 
-from ..errors import Error
-from ..steering import Part, Rule, scaled
+from ..core.errors import Error
+from ..core.steering import Part, Rule, scaled
 from . import options
 from .output import add_json, show_json, show_table
 

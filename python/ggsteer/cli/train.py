@@ -11,18 +11,21 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..backend import Backend
+from ..backends.interface import Backend
 from ..contrast import stimuli
 from ..contrast.datasets import load_examples, load_texts
 from ..contrast.examples import Examples
 from ..contrast.methods import METHODS
-from ..errors import Error, require_extra
-from ..names import numbered, short_name
-from ..progress import note
-from ..training.recipes import Recipe
-from ..vector import parse_layers
+from ..core.errors import Error
+from ..core.extras import require_extra
+from ..core.progress import note
+from ..core.vector import parse_layers
+from ..library import recipes
+from ..store.names import numbered, short_name
+from ..training import sentence
+from ..training.recipe import Recipe
 from . import data_options, options
-lazy from ..pytorch.backend import load_checkpoint
+lazy from ..backends.torch.backend import load_checkpoint
 lazy from ..training.trainer import train
 
 
@@ -32,16 +35,16 @@ def add_options(parser: ArgumentParser) -> None:
         parser, "where to write the vector; by default a new file here, named after its subject", required=False
     )
     parser.add_argument("--against", metavar="SENTENCE", help="the behaviour at strength -1")
-    parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="instead of a sentence")
+    parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="a recipe, in place of a sentence")
     parser.add_argument(
-        "--method", choices=["distill", "quick", *METHODS], help="distill for a sentence, mean for a data set"
+        "--method", choices=[*sentence.METHODS, *METHODS], help="distill for a sentence, mean for a data set"
     )
     parser.add_argument(
         "--effort", type=float, default=1.0, metavar="X", help="for a sentence: 2 takes twice as long, 0.5 half"
     )
-    parser.add_argument("--layers", metavar="A-B", help="chosen for you by default")
+    parser.add_argument("--layers", metavar="A-B", help="the layers to steer; chosen for you by default")
     parser.add_argument("--no-calibrate", action="store_true", help="keep the raw scale and all layers")
-    parser.add_argument("-s", "--seed", type=int, default=0, metavar="N")
+    options.add_seed(parser)
 
     data = data_options.add(parser)
     data.add_argument("--raw", action="store_true", help="the texts are complete prompts: apply no template")
@@ -111,7 +114,7 @@ def _check_combination(arguments: Namespace) -> None:
 
 def _subject(arguments: Namespace) -> Recipe | Examples | list[str]:
     if arguments.recipe:
-        return Recipe.load(arguments.recipe)
+        return recipes.load(arguments.recipe)
     if arguments.data is None:
         return Recipe(arguments.sentence, arguments.against)
     columns = data_options.columns(arguments)

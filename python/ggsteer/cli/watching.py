@@ -2,13 +2,12 @@
 
 from argparse import ArgumentParser, Namespace, _ArgumentGroup
 
-from ..lookup import Lookup
-from ..steering import Monitor, Reading
+from ..core.steering import Monitor, Reading
+from ..library.lookup import Lookup
 from .output import say
 from .painting import has_colour, painted
-lazy from ..reading.monitoring import monitor
-lazy from ..runtime.generation import Stream
-lazy from ..runtime.model import Model
+lazy from ..interpret.probes.monitoring import monitor
+lazy from ..model import Model, Stream
 
 
 def add(parser: ArgumentParser) -> None:
@@ -23,7 +22,9 @@ def add(parser: ArgumentParser) -> None:
 
 
 def add_rate(parser: ArgumentParser | _ArgumentGroup, default: float | None = None) -> None:
-    parser.add_argument("--false-alarms", type=float, default=default, metavar="RATE", help="on ordinary text (0.05)")
+    parser.add_argument(
+        "--false-alarms", type=float, default=default, metavar="RATE", help="the share of ordinary texts to flag (0.05)"
+    )
 
 
 class Watcher:

@@ -7,15 +7,15 @@ import numpy as np
 
 from ..contrast import scores
 from ..contrast.datasets import load_texts
-from ..errors import Error
-from ..odds import largest, log_softmax
-from ..progress import note
-from ..reading.pictures import Grid, check_picture, save_grids, save_histograms, visible
-from ..reading.word_lists import bundled_pairs
+from ..core.errors import Error
+from ..core.probabilities import largest, log_softmax
+from ..core.progress import note
+from ..interpret.pictures import Grid, check_picture, save_grids, save_histograms, visible
+from ..interpret.words.word_lists import bundled_pairs
 from . import options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
-lazy from ..reading.words import Concept, Geometry
+lazy from ..interpret.words.geometry import Concept, Geometry
 
 _CONCEPT = "a name from `ggsteer words list`, or a file with two words on each line"
 
@@ -32,7 +32,11 @@ def add_options(parser: ArgumentParser) -> None:
     measure.add_argument("--against-data", type=Path, metavar="FILE", help="those that call for its bases")
     options.add_text(intervene)
     intervene.add_argument(
-        "--strengths", type=options.numbers, default="0,0.5,1,1.5", metavar="A,B,...", help="(%(default)s)"
+        "--strengths",
+        type=options.numbers,
+        default="0,0.5,1,1.5",
+        metavar="A,B,...",
+        help="the strengths to show (%(default)s)",
     )
     for action in (subspace, overlap, measure):
         action.add_argument("-o", "--output", type=Path, metavar="FILE", help="a picture: .png, .svg or .pdf")
@@ -160,8 +164,12 @@ def _intervene(arguments: Namespace) -> None:
         geometry, tokens = Geometry(model), options.text_tokens(arguments, model, text)
         (concept,) = _concepts(geometry, [arguments.concept])
         for strength in arguments.strengths:
-            odds = np.exp(log_softmax(next(model.logits([tokens], [[0]], geometry.shift(concept, strength)))[0]))
-            rows.append((strength, [(model.tokenizer.decode([t]), float(odds[t])) for t in largest(odds, 5)]))
+            probabilities = np.exp(
+                log_softmax(next(model.logits([tokens], [[0]], geometry.shift(concept, strength)))[0])
+            )
+            rows.append(
+                (strength, [(model.tokenizer.decode([t]), float(probabilities[t])) for t in largest(probabilities, 5)])
+            )
     if arguments.json:
         show_json([{"strength": s, "top": [{"text": t, "probability": p} for t, p in top]} for s, top in rows])
     else:

@@ -6,13 +6,13 @@ ggsteer worker --port 50052
 import signal
 from argparse import ArgumentParser, Namespace
 
-from ..errors import warn
-lazy from ..runtime.devices import serve_devices
+from ..core.errors import warn
+lazy from ..backends.llama.devices import serve_devices
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    parser.add_argument("--port", type=int, default=50052, help="(%(default)s)")
+    parser.add_argument("--port", type=int, default=50052, help="the port to listen on (%(default)s)")
     parser.add_argument("-t", "--threads", type=int, metavar="N", help="one for each core by default")
 
 

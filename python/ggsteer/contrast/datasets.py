@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
-from ..tokenizer import Message, conversation
+from ..core.errors import Error
+from ..core.tokenizer import Message, conversation
 from . import layouts, tables
 from .delimited import column_key
 from .examples import Example, Examples

@@ -9,7 +9,7 @@ from typing import Any
 
 lazy import pandas as pd
 
-from ..errors import Error
+from ..core.errors import Error
 
 SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20  # rows

@@ -10,9 +10,9 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from ..errors import Error, warn
-from ..prefix_tree import common_length
-from ..tokenizer import Tokenizer, Tokens, conversation
+from ..core.errors import Error, warn
+from ..core.prefix_tree import common_length
+from ..core.tokenizer import Tokenizer, Tokens, conversation
 from .examples import Example
 
 Read = Literal["last", "reply"]

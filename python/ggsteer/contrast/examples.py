@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import Error
-from ..tokenizer import Message, Prompt
+from ..core.errors import Error
+from ..core.tokenizer import Message, Prompt
 
 MOST_EXAMPLES = 1_000_000  # on each side
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from ..backend import Backend, Reads
-from ..errors import Error
-from ..vector import Vector
+from ..backends.capture import Reads
+from ..backends.interface import Backend
+from ..core.errors import Error
+from ..core.vector import Vector
 from . import methods, scores
 from .encoding import Encoded, Read, check_sides_differ, encode
 from .examples import Examples
@@ -41,7 +42,7 @@ def extract(
     """
     if method not in methods.METHODS:
         raise Error(f"Examples are trained by {', '.join(methods.METHODS)}, not {method!r}.")
-    wanted = sorted(set(model.shape.layers(range(1, model.shape.blocks) if layers is None else layers)))
+    wanted = sorted(set(model.info.layers(range(1, model.info.blocks) if layers is None else layers)))
     own_split, sizes = examples.held_out, (len(examples.positive), len(examples.negative))
     if own_split:
         sides = [(examples.positive, own_split.positive), (examples.negative, own_split.negative)]
@@ -66,9 +67,9 @@ def extract(
         measure = scores.pair_accuracy if examples.paired else scores.auroc
         by_layer = measure(projections[is_positive[held]], projections[~is_positive[held]])
         separation = dict(zip(wanted, by_layer.tolist(), strict=True))
-    facts = replace(model.shape.facts(), method=method, seed=seed)
+    metadata = replace(model.info.metadata(), method=method, seed=seed)
     count = int(min((held & is_positive).sum(), (held & ~is_positive).sum()))
-    return Extraction(Vector(dict(zip(wanted, directions, strict=True)), facts), separation, count)
+    return Extraction(Vector(dict(zip(wanted, directions, strict=True)), metadata), separation, count)
 
 
 def _hold_out(examples: Examples, encoded: Encoded, seed: int) -> Array:

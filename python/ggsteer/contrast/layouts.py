@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Error
-from ..progress import note
+from ..core.errors import Error
+from ..core.progress import note
 from .delimited import column_key
 
 _FOR_EVERY_ROW = ("system", "system_prompt", "question", "prompt", "instruction")

@@ -9,7 +9,7 @@ lazy from sklearn.utils.extmath import randomized_svd
 
 from ggsteer_convert import Array
 
-from ..steering import unit
+from ..core.steering import unit
 
 Method = Callable[[Array, Array, int], Array]
 

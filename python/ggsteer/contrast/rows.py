@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ..errors import Error, warn
-from ..progress import note
-from ..tokenizer import conversation
+from ..core.errors import Error, warn
+from ..core.progress import note
+from ..core.tokenizer import conversation
 from .delimited import column_key
 from .examples import Example
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import product
 
-from ..errors import Error
-from ..tokenizer import Tokenizer
+from ..core.errors import Error
+from ..core.tokenizer import Tokenizer
 from .examples import Example, Examples, exchange
 
 PERSONA = "Act as if you're extremely {persona}."
@@ -19,7 +19,7 @@ def from_stems(
     template: str = PERSONA,
     cut_by: Tokenizer | None = None,
 ) -> Examples:
-    """The template with each persona as the user's turn, and each stem as the start of the reply.
+    """Pairs with each persona's `template` as the user's turn, and each stem as the start of the reply.
 
     With `cut_by`, a model's tokenizer, each stem is also cut short after each of its tokens.
     """
@@ -32,7 +32,7 @@ def from_stems(
 
 
 def token_prefixes(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
-    """Each text's proper prefixes."""
+    """Each text cut short after each of its tokens but the last."""
     return [
         tokenizer.decode(tokens[:end]) for tokens in map(tokenizer.encode_part, texts) for end in range(1, len(tokens))
     ]
@@ -41,7 +41,7 @@ def token_prefixes(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
 def from_questions(
     positive: Sequence[str], negative: Sequence[str], questions: Sequence[str], template: str = PERSONA
 ) -> Examples:
-    """The template with each persona as the system prompt, read where the answer to each question begins."""
+    """Pairs with each persona's `template` as the system prompt, read where the answer to each question begins."""
     return Examples.of_pairs(
         (exchange(question, "", first), exchange(question, "", second))
         for (first, second), question in product(_instructions(positive, negative, template), questions)
@@ -49,12 +49,13 @@ def from_questions(
 
 
 def from_scenarios(concept: str, examples: Examples) -> Examples:
-    """RepE's stimulus: the model is about to say how much of the concept each text shows."""
+    """The same examples, each wrapped by `scenario`."""
     positive, negative = ([scenario(concept, text) for text in side] for side in (examples.positive, examples.negative))
     return Examples(positive, negative, examples.paired)
 
 
 def scenario(concept: str, text: Example) -> Example:
+    """RepE's stimulus: a conversation in which the model is about to say how much of `concept` the text shows."""
     if not isinstance(text, str):
         raise Error("Scenarios are plain texts, not conversations.")
     return exchange(_SCENARIO.format(concept=concept, scenario=text), _SCENARIO_REPLY.format(concept=concept))

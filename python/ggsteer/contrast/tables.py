@@ -10,9 +10,10 @@ from typing import Any
 lazy import pyarrow as pa
 lazy from pyarrow import ipc, parquet
 
-from ggsteer_convert.files import MIB, first_bytes
+from ggsteer_convert.files import MIB
 
-from ..errors import Error
+from ..core.errors import Error
+from ..core.files import first_bytes
 from . import delimited
 from .delimited import SEPARATORS, column_key
 

@@ -10,13 +10,13 @@ import psutil
 
 from ggsteer_convert import Array
 
-from .. import progress
+from ..backends.interface import Backend
 from ..contrast.examples import Examples, exchange
 from ..contrast.extraction import extract
-from ..runtime.model import Model
-from ..steering import unit
+from ..core import progress
+from ..core.steering import unit
+from ..core.vector import Vector
 from ..training.teacher import material
-from ..vector import Vector
 from .measures import Asked, Condition, judged
 from .statistics import paired_ratio, share
 
@@ -34,7 +34,7 @@ class Setup:
     lora: Sequence[tuple[Path, float]] = ()  # each strength scales these as it does the vector
 
 
-def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Model]) -> dict[str, Any]:
+def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Backend]) -> dict[str, Any]:
     """The report, as JSON data. Retention and cosine compare each quantization with the first."""
     comparison = _Comparison(setup) if len(quantizations) > 1 else None
     results = []
@@ -42,7 +42,7 @@ def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Mode
         before = psutil.Process().memory_info().rss
         with load(name) as model:
             progress.note(f"Measuring {name}.")
-            model.shape.check(setup.vector)
+            model.info.check(setup.vector)
             speed = Condition(model, Vector(setup.vector.directions), lora=setup.lora).tokens_per_second()
             results.append(
                 {
@@ -55,8 +55,8 @@ def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Mode
                     "conditions": _conditions(setup, model, comparison),
                 }
             )
-    facts = asdict(setup.vector.facts)
-    return {"model": model.shape.name, "vector": facts, "judge": setup.judge, "quantizations": results}
+    metadata = asdict(setup.vector.metadata)
+    return {"model": model.info.name, "vector": metadata, "judge": setup.judge, "quantizations": results}
 
 
 def random_like(vector: Vector, seed: int = 0) -> Vector:
@@ -65,8 +65,8 @@ def random_like(vector: Vector, seed: int = 0) -> Vector:
     return Vector({b: unit(random.standard_normal(len(v))) * np.linalg.norm(v) for b, v in vector.directions.items()})
 
 
-def _conditions(setup: Setup, model: Model, comparison: _Comparison | None) -> list[dict[str, Any]]:
-    bare, sentence = Vector(setup.vector.directions), setup.vector.facts.sentence  # bare: no notes about its range
+def _conditions(setup: Setup, model: Backend, comparison: _Comparison | None) -> list[dict[str, Any]]:
+    bare, sentence = Vector(setup.vector.directions), setup.vector.metadata.sentence  # bare: no notes about its range
     acts = any(direction.any() for direction in bare.directions.values())
     conditions: list[tuple[str, float | None, Condition]] = []
     if setup.judge:
@@ -120,14 +120,16 @@ class _Comparison:
         texts, whole = self._reference[strength]
         return paired_ratio(condition.effects(self._questions, texts), whole) if sum(whole) > 1 else None
 
-    def cosine(self, model: Model) -> float | None:
+    def cosine(self, model: Backend) -> float | None:
         """Of mean-difference vectors, which have no sampling in them, so that only the quantization differs."""
-        facts = self._setup.vector.facts
-        if not facts.sentence:
+        metadata = self._setup.vector.metadata
+        if not metadata.sentence:
             return None
         model.adapt(())
         questions = material()["questions"][:_RETRAINED_PAIRS]
-        pairs = Examples.of_pairs((exchange(q, "", facts.sentence), exchange(q, "", facts.against)) for q in questions)
+        pairs = Examples.of_pairs(
+            (exchange(q, "", metadata.sentence), exchange(q, "", metadata.against)) for q in questions
+        )
         retrained = unit(np.array(list(extract(model, pairs).vector.directions.values())))
         self._retrained = retrained if self._retrained is None else self._retrained
         return float((retrained * self._retrained).sum(1).mean())

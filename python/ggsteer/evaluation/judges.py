@@ -14,11 +14,11 @@ lazy import transformers
 
 from ggsteer_convert import Array
 
-from .. import hub
-from ..errors import Error
-from ..pytorch.loading import from_pretrained
-from ..steering import unit
-from ..torch_devices import choose_device, fastest_dtype
+from ..backends.torch.loading import from_pretrained
+from ..backends.torch_devices import choose_device, fastest_dtype
+from ..core.errors import Error
+from ..core.steering import unit
+from ..store import hub
 from ..training.text_checks import is_degenerate
 
 CLASSIFIER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"

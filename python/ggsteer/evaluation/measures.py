@@ -6,17 +6,18 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache as memoized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..cache import remembered
-from ..odds import divergence, log_probabilities
-from ..runtime.model import Model
-from ..tokenizer import Prompt
+from ..backends.interface import Backend
+from ..core.probabilities import divergence, log_probabilities
+from ..core.tokenizer import Prompt
+from ..core.vector import Vector
+from ..store.cache import remembered
 from ..training import text_checks
-from ..vector import Vector
 from . import judges
 from .statistics import Estimate, share
 
@@ -42,7 +43,7 @@ def judged(judge: str, prompts: Asked, replies: Sequence[str]) -> list[judges.Ve
 class Condition:
     """A model with a vector and adapters, with a system prompt, or with neither."""
 
-    model: Model
+    model: Backend
     vector: Vector | None = None
     system: str | None = None
     lora: Sequence[tuple[Path, float]] = ()
@@ -90,10 +91,11 @@ class Condition:
     def tokens_per_second(self) -> float:
         """Of one sequence. Never cached: it depends on the machine."""
         self.model.adapt(self.lora)
-        stream = self.model.stream("Hello.", self.vector, temperature=0, max_tokens=_SHORT_REPLY + 1, ignore_end=True)
-        next(stream)
+        write = partial(self.model.batch, ["Hello."], [self.vector], temperature=0, ignore_end=True)
+        write(max_tokens=1)  # leaves the prompt in the cache
         start = time.perf_counter()
-        return len(list(stream)) / (time.perf_counter() - start)
+        write(max_tokens=_SHORT_REPLY)
+        return _SHORT_REPLY / (time.perf_counter() - start)
 
     def _declined(self) -> list[bool]:
         replies = self.replies(prompt_sets()["declinable"], _SHORT_REPLY)

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from ..errors import Error
-from ..runtime.generation import Generation, Token
-from ..runtime.weights import Vocabulary
+from ..backends.llama.generation.replies import Generation
+from ..backends.llama.weights import Vocabulary
+from ..core.errors import Error
+from ..core.replies import Token
 from .bodies import Chat, Completion
 from .engine import Ticket
 from .faults import described
@@ -21,7 +22,7 @@ class Answer:
     def __init__(self, body: Chat | Completion, ticket: Ticket, tokenizer: Vocabulary) -> None:
         self._body, self._ticket, self._tokenizer = body, ticket, tokenizer
         self._is_chat = isinstance(body, Chat)
-        self._wants_odds = body.logprobs if isinstance(body, Chat) else body.logprobs is not None
+        self._wants_logprobs = body.logprobs if isinstance(body, Chat) else body.logprobs is not None
         self._watched = [entry if isinstance(entry, str) else entry.probe for entry in body.watch]
         self._offsets = [0] * len(ticket.jobs)
         kind = "chat.completion" + ".chunk" * body.stream if self._is_chat else "text_completion"
@@ -63,7 +64,7 @@ class Answer:
             }
         else:
             choice["text"] = text
-        choice["logprobs"] = self._odds(index, tokens) if self._wants_odds else None
+        choice["logprobs"] = self._logprobs(index, tokens) if self._wants_logprobs else None
         if self._watched:
             choice["watch"] = [
                 {"text": t.text, "scores": dict(zip(self._watched, t.readings, strict=True))} for t in tokens
@@ -71,7 +72,7 @@ class Answer:
             choice["alarms"] = {name: at for name, at in zip(self._watched, job.alarms, strict=True) if at is not None}
         return choice
 
-    def _odds(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
         own = [self._entry(token.id, token.logprob or 0.0) for token in tokens]
         rivals = [[self._entry(*rival) for rival in token.likeliest] for token in tokens]
         if self._is_chat:

@@ -14,12 +14,13 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 
-from ..errors import Error
-from ..reading.lens import Lens, look
-from ..reading.unembedding import Unembedding
-from ..runtime.model import Model
-from ..training.recipes import Recipe, library
-from ..vector import Vector
+from ..core.errors import Error
+from ..core.vector import Vector
+from ..interpret.lenses.lens import Lens, look
+from ..interpret.unembedding import Unembedding
+from ..library import recipes
+from ..model import Model
+from ..training.recipe import Recipe
 from . import bodies, translation
 from .bodies import parse
 from .catalogue import Catalogue
@@ -80,7 +81,7 @@ def _listings(model: Model, catalogue: Catalogue) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     def entry(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": 0, "owned_by": "ggsteer", "name": model.shape.name}
+        return {"id": name, "object": "model", "created": 0, "owned_by": "ggsteer", "name": model.info.name}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
@@ -93,7 +94,7 @@ def _listings(model: Model, catalogue: Catalogue) -> APIRouter:
 
     @router.get("/vectors")
     async def vectors() -> dict[str, Any]:
-        untrained = [name for name in library() if name not in catalogue.vectors]
+        untrained = [name for name in recipes.files() if name not in catalogue.vectors]
         return {"object": "list", "data": [_listed(*each) for each in catalogue.vectors.items()], "recipes": untrained}
 
     @router.get("/vectors/{name}")
@@ -112,8 +113,8 @@ def _listings(model: Model, catalogue: Catalogue) -> APIRouter:
 
 
 def _listed(name: str, vector: Vector) -> dict[str, Any]:
-    facts = vector.facts
-    return {"name": name, "sentence": facts.sentence, "against": facts.against, "range": facts.usable_range}
+    metadata = vector.metadata
+    return {"name": name, "sentence": metadata.sentence, "against": metadata.against, "range": metadata.usable_range}
 
 
 def _training(dials: Dials) -> APIRouter:
@@ -124,9 +125,9 @@ def _training(dials: Dials) -> APIRouter:
         body = await parse(request, bodies.NewDial)
         if body.recipe is None:
             return asdict(dials.start(Recipe(body.sentence or "", body.against), body.name, body.effort))
-        if body.recipe not in library() or body.sentence or body.against:
-            raise Refusal(400, f"Give a sentence, or else a recipe: {', '.join(library())}.", "recipe")
-        return asdict(dials.start(Recipe.load(body.recipe), body.name or body.recipe, body.effort))
+        if body.recipe not in recipes.files() or body.sentence or body.against:
+            raise Refusal(400, f"Give a sentence, or else a recipe: {', '.join(recipes.files())}.", "recipe")
+        return asdict(dials.start(recipes.load(body.recipe), body.name or body.recipe, body.effort))
 
     @router.get("")
     async def started() -> dict[str, Any]:

@@ -6,7 +6,7 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
-from ..steering import Operator
+from ..core.operators import OPERATORS
 from .faults import Refusal
 
 MOST_BYTES = 2**21
@@ -46,7 +46,7 @@ class GateBody(Body):
 class RuleBody(Body):
     vector: Name
     strength: float = 1.0
-    operator: Operator | None = None
+    operator: Literal[*OPERATORS] | None = None  # type: ignore[valid-type]
     value: float | dict[int, float] = 0.0
     keep_norm: bool = False
     when: Literal["always", "prompt", "reply"] | WhenBody = "always"

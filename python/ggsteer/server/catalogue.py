@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import user_dials
-from ..errors import Error
-from ..lookup import Lookup
-from ..names import slug
-from ..reading import probe_library
-from ..reading.monitoring import monitor
-from ..reading.probe import Probe
-from ..reading.word_lists import bundled_pairs
-from ..runtime.model import Model
-from ..steering import Monitor, Shift
-from ..training import recipes
-from ..vector import Vector
+from ..core.errors import Error
+from ..core.steering import Monitor, Shift
+from ..core.vector import Vector
+from ..interpret.probes.monitoring import monitor
+from ..interpret.probes.probe import Probe
+from ..interpret.words.word_lists import bundled_pairs
+from ..library import probes as probe_library
+from ..library import recipes
+from ..library.lookup import Lookup
+from ..model import Model
+from ..store import user_dials
+from ..store.names import slug
 from .faults import Refusal
 
 _PATIENCE = 2.0  # seconds for which a request waits while another prepares something
@@ -33,14 +33,14 @@ class Catalogue(Lookup):
             if len(set(map(_name, sources))) < len(set(sources)):
                 raise Error(f"Two of these files would have the same name: {', '.join(sources)}.")
         self.vectors = {_name(source): self._files.vector(source) for source in vectors}
-        for name, file in user_dials.files(model.shape.facts()).items():
+        for name, file in user_dials.files(model.info.metadata()).items():
             if name not in self.vectors and (dial := user_dials.readable(file)):
                 self.vectors[name] = dial
-        for name in recipes.library():
+        for name in recipes.files():
             if name not in self.vectors and (ready := self.ready_vector(name)):
                 self.vectors[name] = ready
         for vector in self.vectors.values():
-            model.shape.check(vector)
+            model.info.check(vector)
         self._probes = {_name(source): self._files.probe(source) for source in probes}
         self._prepared: dict[object, Any] = {}
         self._preparing = threading.Lock()
@@ -58,7 +58,7 @@ class Catalogue(Lookup):
 
     def vector(self, source: str, layer: int | None = None) -> Vector:
         name = source.casefold()
-        if name in recipes.library() and name not in self.vectors:
+        if name in recipes.files() and name not in self.vectors:
             raise Error(f"{name!r} has yet to be trained for this model. POST its name to /v1/dials as `recipe`.")
         return self.vectors[_known(name, list(self.vectors), "vector")]
 

@@ -8,9 +8,9 @@ from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from ..runtime.generation import Generation
-from ..runtime.model import Model
-from ..tokenizer import Prompt
+from ..backends.llama.generation.replies import Generation
+from ..core.tokenizer import Prompt
+from ..model import Model
 from . import translation
 from .answers import Answer
 from .bodies import MOST_CHOICES, Chat, Completion
@@ -71,7 +71,7 @@ class Completing(Response):
         seeds = [None if body.seed is None or body.seed == -1 else body.seed + choice for choice in range(body.n)]
         raw = isinstance(body, Completion)
         return lambda: [
-            model.generation(prompt, steer, None, raw, watch, {**options, "seed": seed})
+            model.backend.job(model.request(prompt, steer, None, raw, watch, {**options, "seed": seed}))
             for prompt in prompts
             for seed in seeds
         ]

@@ -3,10 +3,12 @@
 import threading
 from dataclasses import dataclass, field
 
-from .. import progress, user_dials
-from ..errors import Error, collected_warnings
-from ..names import numbered, short_name, slug
-from ..training.recipes import Recipe, library
+from ..core import progress
+from ..core.errors import Error, collected_warnings
+from ..library import recipes
+from ..store import user_dials
+from ..store.names import numbered, short_name, slug
+from ..training.recipe import Recipe
 from ..training.trainer import train
 from .catalogue import Catalogue
 from .faults import Refusal
@@ -35,11 +37,11 @@ class Dials:
     def start(self, recipe: Recipe, name: str | None, effort: float) -> Dial:
         if any(dial.status == "training" for dial in self.started.values()):
             raise Refusal(429, "Another dial is being trained. Try again when it is done.", code="training_busy")
-        kept = user_dials.files(self._catalogue.model.shape.facts())
+        kept = user_dials.files(self._catalogue.model.info.metadata())
         if max(len(self.started), len(kept)) >= MOST_DIALS:
             raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. `ggsteer list` shows where they are.")
         names = numbered(short_name(slug(name) if name else recipe.sentence))
-        taken = {*self._catalogue.vectors, *kept, *(each for each in library() if Recipe.load(each) != recipe)}
+        taken = {*self._catalogue.vectors, *kept, *(each for each in recipes.files() if recipes.load(each) != recipe)}
         dial = Dial(next(each for each in names if each not in taken), recipe.sentence)
         self.started[dial.name] = dial
         self._thread = threading.Thread(target=self._train, args=(dial, recipe, effort), name="dial")

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ..runtime.generation import Generation
-from ..runtime.model import Model
+from ..backends.llama.generation.replies import Generation
+from ..model import Model
 from .faults import Refusal
 
 _SLICE_SECONDS = 0.25  # of one long prompt, between other clients' tokens
@@ -60,13 +60,13 @@ class Ticket:
 
 class Engine:
     def __init__(self, model: Model, waiting: int) -> None:
-        model.turns.limit(_SLICE_SECONDS)
-        self._wanted = model.turns.wanted
-        self._capacity = model.parallel + waiting
+        model.backend.turns.limit(_SLICE_SECONDS)
+        self._wanted = model.backend.turns.wanted
+        self._capacity = model.backend.parallel + waiting
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._tickets: set[Ticket] = set()
         with ThreadPoolExecutor(1) as passing:  # see `in_own_thread`
-            self._loop = passing.submit(lambda: model.loop).result()
+            self._loop = passing.submit(lambda: model.backend.loop).result()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ..errors import Error
+from ..core.errors import Error
 
 
 class Refusal(Error):

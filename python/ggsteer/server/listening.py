@@ -6,8 +6,8 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..errors import Error
-from ..progress import note
+from ..core.errors import Error
+from ..core.progress import note
 from .guard import is_loopback
 
 _DRAIN_SECONDS = 120

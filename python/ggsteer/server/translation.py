@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import specs
-from ..runtime.model import Model
-from ..sampling import Sampling, with_defaults
-from ..steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
+from ..core.sampling import Sampling, with_defaults
+from ..core.steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
+from ..library import specs
+from ..model import Model
 from .bodies import MOST_RULES, Chat, Completion, ContrastBody, Generating, MonitorBody, RuleBody, Steered
 from .catalogue import Catalogue
 from .faults import Refusal
@@ -19,7 +19,7 @@ _SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "freq
 
 def steering(body: Steered, model: Model, catalogue: Catalogue) -> list[Part]:
     base, *named = re.split(r"(?<![:=<>])(?<!\de)\+", body.model)  # but not the sign of a number
-    if base.casefold() not in ("default", model.shape.name.casefold()):
+    if base.casefold() not in ("default", model.info.name.casefold()):
         message = f"There is no model {base!r}. Ask for 'default', or with steering 'default+NAME:STRENGTH'."
         raise Refusal(404, message, "model", "model_not_found")
     if len(named) + len(body.steer) > MOST_RULES:
@@ -43,7 +43,7 @@ def _part(part: str | RuleBody | ContrastBody, catalogue: Catalogue) -> Part:
     return Rule(
         vector.only(part.layers) if part.layers else vector,
         part.strength,
-        operator=part.operator,  # type: ignore[arg-type]
+        operator=part.operator or "",
         value=part.value,
         keep_norm=part.keep_norm,
         when=part.when if isinstance(part.when, str) else When(**part.when.model_dump(exclude_none=True)),

@@ -1,4 +1,4 @@
-"""Choosing a vector's layers and dose, so that strength 1 is the strongest that stays fluent and on topic."""
+"""Choosing a vector's layers and scale, so that strength 1 is the strongest that stays fluent and on topic."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -6,17 +6,17 @@ from itertools import takewhile
 
 import numpy as np
 
-from .. import progress
-from ..backend import Backend
-from ..errors import Error, warn
-from ..vector import Vector, spell_layers
+from ..backends.interface import Backend
+from ..core import progress
+from ..core.errors import Error, warn
+from ..core.vector import Vector, spell_layers
 from .estimate import Speed
-from .recipes import Recipe
+from .recipe import Recipe
 from .teacher import material
 from .trials import REPLY_TOKENS, Trial, Trials
 
 _BANDS = [(0.35, 0.75), (0.2, 0.55), (0.55, 0.9)]  # shares of the depth; the first is the default
-_STARTING_DAMAGE = 0.6  # nats a token, at which an unscaled vector's search begins
+_STARTING_KL = 0.6  # nats a token, at which an unscaled vector's search begins
 _STEP = 1.2
 _MOST_STEPS = 12
 _USUAL_TRIALS = 6
@@ -24,8 +24,8 @@ _USUAL_TRIALS = 6
 _FLUENT = 0.6
 _ON_TOPIC = 0.4
 _WELL = 0.7
-_MOST_ADDED_SURPRISE = 1.1  # nats a token
-_LEAST_DAMAGE = 0.02
+_MOST_ADDED_NLL = 1.1  # nats a token
+_LEAST_KL = 0.02
 _LEAST_EVIDENCE = 2.0
 _NO_RANGE = "It gets no usable range."
 
@@ -38,63 +38,71 @@ def calibrate(
     recipe: Recipe | None = None,
     benefit: Callable[[Vector], float] | None = None,
 ) -> Vector:
-    """Needs no model but the one being steered, and logs one reply before and after.
+    """Gives a copy of `vector` whose layers and scale make strength 1 suit this model, with its usable range.
 
-    The `recipe`'s questions join the everyday ones that are tried. `benefit` scores a choice of layers at equal damage.
+    It needs no other model, and logs one reply before and after. `layers` overrides the choice of layers. The
+    `recipe`'s questions join the everyday ones that are tried. `benefit` scores a choice of layers at equal KL
+    divergence.
     """
-    model.shape.check(vector.described(model_id=None))
-    facts = vector.facts
-    if facts.operator:
-        raise Error("This vector is meant to be projected out, so it has no dose to set.")
-    has_dose = facts.usable_range is not None or facts.method in ("distill", "quick")
-    wanted = vector if layers is None else vector.only(model.shape.layers(layers))
+    model.info.check(vector.described(model_id=None))
+    metadata = vector.metadata
+    if metadata.operator:
+        raise Error("This vector is meant to be projected out, so it has no scale to set.")
+    has_scale = metadata.usable_range is not None or metadata.method in ("distill", "quick")
+    wanted = vector if layers is None else vector.only(model.info.layers(layers))
     acting = {layer: direction for layer, direction in wanted.directions.items() if direction.any()}
     if not acting:
         raise Error("The vector is all zeros, so it has no effect at any strength.")
     vector = Vector(acting)
-    facts = replace(
-        model.shape.facts(), method=facts.method, sentence=facts.sentence, against=facts.against, seed=facts.seed
+    metadata = replace(
+        model.info.metadata(),
+        method=metadata.method,
+        sentence=metadata.sentence,
+        against=metadata.against,
+        seed=metadata.seed,
     )
     model.forget()
     with progress.stage("Calibrating", _USUAL_TRIALS) as advance:
         checks = material()["checks"]
         own = [*recipe.answers, *recipe.questions][:4] if recipe else []
-        trials = Trials(model, [*own, *checks][: len(checks)], facts.sentence, bool(recipe and recipe.answers))
+        trials = Trials(model, [*own, *checks][: len(checks)], metadata.sentence, bool(recipe and recipe.answers))
         advance(1)
-        if not has_dose or layers is not None:
-            choices = [vector] if layers is not None else _bands(vector, model.shape.blocks)
-            scaled = [at_starting_damage(choice, trials) for choice in (choices if benefit else choices[:1])]
+        if not has_scale or layers is not None:
+            choices = [vector] if layers is not None else _bands(vector, model.info.blocks)
+            scaled = [at_starting_kl(choice, trials) for choice in (choices if benefit else choices[:1])]
             vector = max(scaled, key=benefit) if benefit and len(scaled) > 1 else scaled[0]
         if not trials.plain.fluent:
-            warn("Even unsteered, this model's replies are not fluent, so the dose is only a guess.")
-            return Vector(vector.directions, facts)
+            warn("Even unsteered, this model's replies are not fluent, so the scale is only a guess.")
+            return Vector(vector.directions, metadata)
         up = _Search(vector, trials, advance)
         # A model that is weak in the wanted language is most on topic where the vector no longer works.
         is_needed = (
-            (lambda this, next_: trials.evidence(next_) < 0.75 * trials.evidence(this)) if facts.sentence else None
+            (lambda this, next_: trials.evidence(next_) < 0.75 * trials.evidence(this)) if metadata.sentence else None
         )
-        dose = 1.0
-        # A lower dose would lose written answers, and a higher one would spread them.
-        is_exact = recipe and recipe.written and facts.method == "distill"
-        if not is_exact and trials.damage(vector) >= _LEAST_DAMAGE:
-            dose = up.descend_until_lasting(up.descend(up.climb(dose), is_needed))
+        scale = 1.0
+        # A lower scale would lose written answers, and a higher one would spread them.
+        is_exact = recipe and recipe.written and metadata.method == "distill"
+        if not is_exact and trials.kl_divergence(vector) >= _LEAST_KL:
+            scale = up.descend_until_lasting(up.descend(up.climb(scale), is_needed))
         down = _Search(-vector, trials, advance)
         opposite = (
-            dose / 2 if facts.method == "distill" and not facts.against else dose
+            scale / 2 if metadata.method == "distill" and not metadata.against else scale
         )  # its far side was never fitted
-        while not down.is_fluent(opposite) and opposite > dose / 8:
-            opposite /= _STEP if facts.against else 2
-        if facts.against and down.is_fluent(opposite) and opposite > dose / 2:
-            dose = opposite  # both ends are promised
-        lowest = -opposite / dose if down.is_fluent(opposite) else 0.0
-        is_usable = _report(vector * dose, up.trial(dose), trials, up.lasts(dose), has_sentence=bool(facts.sentence))
+        while not down.is_fluent(opposite) and opposite > scale / 8:
+            opposite /= _STEP if metadata.against else 2
+        if metadata.against and down.is_fluent(opposite) and opposite > scale / 2:
+            scale = opposite  # both ends are promised
+        lowest = -opposite / scale if down.is_fluent(opposite) else 0.0
+        is_usable = _report(
+            vector * scale, up.trial(scale), trials, up.lasts(scale), has_sentence=bool(metadata.sentence)
+        )
     if not is_usable:
-        return Vector((vector * dose).directions, facts)
-    facts = replace(facts, lowest=lowest, highest=up.last_fluent(dose) / dose)
+        return Vector((vector * scale).directions, metadata)
+    metadata = replace(metadata, lowest=lowest, highest=up.last_fluent(scale) / scale)
     progress.note(
-        f"Layers {spell_layers(vector.layers)}; usable from strength {facts.lowest:.2g} to {facts.highest:.2g}."
+        f"Layers {spell_layers(vector.layers)}; usable from strength {metadata.lowest:.2g} to {metadata.highest:.2g}."
     )
-    return Vector((vector * dose).directions, facts)
+    return Vector((vector * scale).directions, metadata)
 
 
 def seconds(speed: Speed) -> float:
@@ -111,11 +119,11 @@ def _bands(vector: Vector, blocks: int) -> list[Vector]:
     return [vector.only(band) for band in bands if set(band) & set(vector.layers)] or [vector]
 
 
-def at_starting_damage(vector: Vector, trials: Trials) -> Vector:
-    """Damage grows about as the square of the strength, between rounding noise and saturation."""
+def at_starting_kl(vector: Vector, trials: Trials) -> Vector:
+    """KL divergence grows about as the square of the strength, between rounding noise and saturation."""
     vector *= 1 / max(float(np.linalg.norm(direction.astype(float))) for direction in vector.directions.values())
     for _ in range(10):
-        ratio = _STARTING_DAMAGE / max(trials.damage(vector), 1e-9)
+        ratio = _STARTING_KL / max(trials.kl_divergence(vector), 1e-9)
         vector *= float(np.clip(ratio**0.45, 0.1, 10))
         if 0.6 < ratio < 1.6:
             break
@@ -176,15 +184,15 @@ class _Search:
             strength /= _STEP
         return strength
 
-    def last_fluent(self, dose: float) -> float:
-        """Past the dose, replies drift off the topic before they stop being fluent."""
+    def last_fluent(self, scale: float) -> float:
+        """Past the scale, replies drift off the topic before they stop being fluent."""
         return max(
-            takewhile(self.is_fluent, sorted(tried for tried in self._tried if tried > dose + 1e-5)), default=dose
+            takewhile(self.is_fluent, sorted(tried for tried in self._tried if tried > scale + 1e-5)), default=scale
         )
 
     def _is_well(self, strength: float) -> bool:
         trial, plain = self.trial(strength), self._trials.plain
-        is_familiar = trial.surprise <= plain.surprise + _MOST_ADDED_SURPRISE
+        is_familiar = trial.nll <= plain.nll + _MOST_ADDED_NLL
         return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound > 0
 
 
@@ -194,7 +202,7 @@ def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sent
     progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
     if not fluent:
         warn(f"At every strength that was tried, the replies loop, decline or make no sense. {_NO_RANGE}")
-    elif trial.replies == trials.plain.replies or trials.damage(vector) < _LEAST_DAMAGE:
+    elif trial.replies == trials.plain.replies or trials.kl_divergence(vector) < _LEAST_KL:
         warn(f"The vector has no measurable effect at any strength that stays fluent. {_NO_RANGE}")
     elif has_sentence and trials.evidence(trial) - trials.evidence(trials.plain) < _LEAST_EVIDENCE:
         warn(

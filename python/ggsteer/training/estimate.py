@@ -8,13 +8,13 @@ import numpy as np
 lazy import psutil
 lazy import torch
 
-from ..backend import Backend
-from ..errors import Error
-from ..prefix_tree import PrefixTree
-from ..progress import Plan, repeating
-from ..tokenizer import Tokens
-lazy from ..differentiable import Differentiable
-lazy from ..torch_devices import explaining_memory, free_memory
+from ..backends.interface import Backend
+from ..core.errors import Error
+from ..core.prefix_tree import PrefixTree
+from ..core.progress import Plan, repeating
+from ..core.tokenizer import Tokens
+lazy from ..backends.differentiable import Differentiable
+lazy from ..backends.torch_devices import explaining_memory, free_memory
 
 _GIB = 2**30
 _TIMED_TOKENS = 64
@@ -117,7 +117,7 @@ class TimedStep:
 
 def _warm_up(student: Differentiable) -> None:
     """PyTorch imports and sets up much on first use, which would count for every step."""
-    direction = torch.zeros(student.shape.width, requires_grad=True)
+    direction = torch.zeros(student.info.width, requires_grad=True)
     torch.optim.Adam([direction])
     student([0, 0], {student.layers[0]: direction}).sum().backward()
 

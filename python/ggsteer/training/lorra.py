@@ -1,6 +1,7 @@
 """LoRRA: a low-rank adapter whose activations move as a contrast between two prompts says they should."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -9,18 +10,20 @@ from itertools import batched, cycle, islice
 import numpy as np
 lazy import torch
 
-from ggsteer_convert.lora import Adapter
+from ggsteer_convert import lora
 
-from .. import progress
-from ..errors import Error, finite, require_extra
-from ..runtime.model import Model
-from ..tokenizer import Tokens
+from ..backends.interface import Backend
+from ..core import progress
+from ..core.errors import Error, finite
+from ..core.extras import require_extra
+from ..core.files import file_errors
+from ..core.tokenizer import Tokens
 from .estimate import Estimate, Speed, TimedStep
-from .recipes import Recipe
+from .recipe import Recipe
 from .teacher import GROUP, NEUTRAL, check_can_teach, material
 from .trainer import check_settings
-lazy from ..runtime.graph.forward import GraphForward
-lazy from ..torch_devices import explaining_memory
+lazy from ..backends.differentiable import Differentiable
+lazy from ..backends.torch_devices import explaining_memory
 
 _QUERIES_AND_VALUES = re.compile(r"blk\.\d+\.attn_(q|v|qkv|q_b)\.weight")
 _QUESTIONS = 48
@@ -29,8 +32,17 @@ _EPOCHS = 3
 _LEARNING_RATE = 3e-3
 
 
+class Adapter(lora.Adapter):
+    """A trained LoRA adapter."""
+
+    @file_errors()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as a GGUF file for `--lora`, here or in llama.cpp."""
+        super().save(path)
+
+
 def train_lorra(
-    model: Model,
+    model: Backend,
     sentence: str,
     against: str | None = None,
     *,
@@ -41,16 +53,20 @@ def train_lorra(
     seed: int = 0,
     device: str | None = None,
 ) -> Adapter:
-    """At `layers`, the adapter learns to add `strength` times what the sentence changes, against its opposite."""
+    """Gives a LoRA adapter of this `rank` for the behaviour in `sentence`. Write it with its `save`.
+
+    At `layers`, it learns to add `strength` times what the sentence changes, compared with `against`. `effort` scales
+    the examples and steps, and `device` is PyTorch's.
+    """
     require_extra("train", "LoRRA")
     check_settings(seed, effort)
     if not isinstance(rank, int) or not 1 <= rank <= 256:
         raise Error(f"An adapter's rank goes from 1 to 256, not {rank!r}.")
-    recipe, blocks = Recipe(sentence, against or NEUTRAL), model.shape.blocks
+    recipe, blocks = Recipe(sentence, against or NEUTRAL), model.info.blocks
     strength = finite(strength, "A strength")
     check_can_teach(model)
     usual = range(blocks * 9 // 32, blocks * 5 // 8 + 1, 2)
-    targets = sorted(set(model.shape.layers(usual if layers is None else layers)))
+    targets = sorted(set(model.info.layers(usual if layers is None else layers)))
     student = model.differentiable(device)
     matrices = adapted_matrices(student, targets[-1])
     student.attach(matrices, rank, 2.0 * rank)
@@ -75,12 +91,12 @@ def train_lorra(
         goals = (plain + strength * (positive - negative)).split([len(reply) + 1 for reply in replies])
         _fit(student, prompts, replies, goals, targets, seed)
     trained = {name: values.detach().cpu().numpy() for name, values in student.parameters.items()}
-    facts = replace(model.shape.facts(), method="lorra", sentence=sentence, against=against, seed=seed)
+    metadata = replace(model.info.metadata(), method="lorra", sentence=sentence, against=against, seed=seed)
     pairs = {name: (trained[f"{name}.lora_a"], trained[f"{name}.lora_b"]) for name in matrices}
-    return Adapter(model.shape.architecture, 2.0 * rank, pairs, asdict(facts))
+    return Adapter(model.info.architecture, 2.0 * rank, pairs, asdict(metadata))
 
 
-def adapted_matrices(student: GraphForward, deepest: int) -> Mapping[str, tuple[int, int]]:
+def adapted_matrices(student: Differentiable, deepest: int) -> Mapping[str, tuple[int, int]]:
     """Attention's queries and values; in a block that has none, such as a recurrent one, its first matrix."""
     shapes = student.adaptable()
     chosen = []
@@ -88,11 +104,11 @@ def adapted_matrices(student: GraphForward, deepest: int) -> Mapping[str, tuple[
         own = [name for name in shapes if name.startswith(f"blk.{block}.")]
         chosen += list(filter(_QUERIES_AND_VALUES.fullmatch, own)) or own[:1]
     if not chosen:
-        raise Error(f"llama.cpp applies no adapter to a {student.shape.architecture!r} model up to layer {deepest}.")
+        raise Error(f"llama.cpp applies no adapter to a {student.info.architecture!r} model up to layer {deepest}.")
     return {name: shapes[name] for name in chosen}
 
 
-def _estimate(model: Model, student: GraphForward, prompts: Sequence[Tokens], targets: list[int]) -> Estimate:
+def _estimate(model: Backend, student: Differentiable, prompts: Sequence[Tokens], targets: list[int]) -> Estimate:
     speed, groups = Speed.measure(model), len(prompts) // GROUP
     stand_ins = [[token] * _REPLY_TOKENS for token in range(GROUP)]
     step = TimedStep.measure(student, 0, lambda: student.hidden(prompts[:GROUP], stand_ins, targets).sum().backward())
@@ -105,7 +121,7 @@ def _estimate(model: Model, student: GraphForward, prompts: Sequence[Tokens], ta
 
 
 def _activations(
-    student: GraphForward, prompts: Sequence[Tokens], replies: Sequence[Tokens], targets: list[int]
+    student: Differentiable, prompts: Sequence[Tokens], replies: Sequence[Tokens], targets: list[int]
 ) -> torch.Tensor:
     parts = []
     with torch.no_grad(), progress.stage("Reading", len(prompts)) as advance:
@@ -118,7 +134,7 @@ def _activations(
 
 
 def _fit(
-    student: GraphForward,
+    student: Differentiable,
     prompts: Sequence[Tokens],
     replies: Sequence[Tokens],
     goals: Sequence[torch.Tensor],

@@ -14,104 +14,139 @@ lazy from scipy.optimize import minimize
 
 from ggsteer_convert import Array
 
-from .. import progress
-from ..backend import Reads
-from ..odds import log_softmax
-from ..runtime.context import PASS_ROWS
-from ..runtime.model import Model
-from ..tokenizer import Tokens
-from ..vector import Vector
-from .estimate import Speed
-from .teacher import NEUTRAL, Exercise, Lesson
+from ..backends.capture import MOST_FED_BACK, Reads
+from ..backends.interface import Backend
+from ..core import progress
+from ..core.errors import warn
+from ..core.probabilities import log_softmax
+from ..core.tokenizer import Tokens
+from ..core.vector import Vector
+from .estimate import Estimate, Speed
+from .task import Task
+from .teacher import NEUTRAL, TeacherExample, TeacherPrompt
 
 _BANDS = [0.0, 0.3, 0.5, 0.7, 0.85, 1.0]  # their edges, as shares of the layers
 _OPENING = 12  # tokens of a reply in which the sentence shows most
 _FITTED_TOKENS = 24
-_PROBED_SHARE = 0.6  # of the lessons
+_PROBED_SHARE = 0.6  # of the examples
 _RIVALS = 64  # the student's own likeliest tokens, followed beside the teacher's
 _RIDGE = 0.005
+_QUESTIONS = [20]  # in its one round
 
 
-def fit(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:
+class Quick:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        task.model.weights  # noqa: B018  (refuses a checkpoint, whose captures have no feedback)
+        if task.recipe.written:
+            warn("quick is too coarse to learn the recipe's written answers. They need distill.")
+
+    def estimate(self, speed: Speed) -> Estimate:
+        (prompts,) = self._task.prompts(_QUESTIONS)
+        writing, fitting = self._task.writing_seconds(speed, prompts), seconds(speed, self._task.stand_ins(prompts))
+        return Estimate([("Writing examples", writing), ("Fitting", fitting)])
+
+    def fit(self, strict: bool) -> Array:
+        (prompts,) = self._task.prompts(_QUESTIONS, strict)
+        return fit(self._task.model, self._task.examples(prompts), self._task.layers)
+
+
+def fit(model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> Array:
     """[layers, width]"""
-    sides = [side for sign in (1, -1) if (side := [lesson for lesson in lessons if lesson.sign == sign])]
+    sides = [side for sign in (1, -1) if (side := [example for example in examples if example.sign == sign])]
     depth = np.arange(len(layers)) / len(layers)
     bands = [band[:, None] for start, stop in pairwise(_BANDS) if (band := (start <= depth) & (depth < stop)).any()]
     with progress.stage("Fitting", 2 * len(bands) + 2) as advance:
         shift, contrast = np.mean([side[0].sign * _suggestions(model, side, layers) for side in sides], axis=0)
-        # Each layer's contrast holds that of the layers before it, so a band shares out one dose of it.
+        # Each layer's contrast holds that of the layers before it, so a band shares out one scale of it.
         basis = np.array([part for band in bands for part in (shift * band, contrast * band / band.sum() / 2)])
         probes = [_Probe(model, side[: math.ceil(_PROBED_SHARE * len(side))], layers) for side in sides]
         advance(2)
         slopes = []
         for part in basis:
-            slopes.append(np.concatenate([probe.log_odds(part) - probe.plain for probe in probes]))
+            slopes.append(np.concatenate([probe.log_probabilities(part) - probe.plain for probe in probes]))
             advance(1)
     plain, wanted = (np.concatenate([getattr(probe, name) for probe in probes]) for name in ("plain", "wanted"))
     return np.tensordot(_solve(plain, np.array(slopes), wanted), basis, 1)
 
 
-def seconds(speed: Speed, lessons: Sequence[Lesson]) -> float:
+def seconds(speed: Speed, examples: Sequence[TeacherExample]) -> float:
     """About how long `fit` takes."""
     suggesting, probing = (
-        speed.reading([[*each.prompt, *each.reply[:length]] for each in lessons])
+        speed.reading([[*each.prompt, *each.reply[:length]] for each in examples])
         for length in (_OPENING, _FITTED_TOKENS)
     )
     return 4 * suggesting + (2 * len(_BANDS) - 1) * _PROBED_SHARE * probing
 
 
-def _suggestions(model: Model, lessons: Sequence[Lesson], layers: list[int]) -> Array:
+def _suggestions(model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> Array:
     """With the reply held fixed: the shift that makes the student's activations the teacher's, each layer fitting
     what the earlier ones left; and the plain difference between the sentence and a neutral one in its place."""
-    openings = [lesson.reply[:_OPENING] for lesson in lessons]
+    openings = [example.reply[:_OPENING] for example in examples]
 
-    def told(exercises: Iterable[Exercise]) -> Array:
-        return _mean(model, [model.tokenizer.encode_chat(each.messages(True)) for each in exercises], openings, layers)
+    def told(prompts: Iterable[TeacherPrompt]) -> Array:
+        return _mean(model, [model.tokenizer.encode_chat(each.messages(True)) for each in prompts], openings, layers)
 
-    goal = told(lesson.exercise for lesson in lessons)
-    neutral = told(replace(lesson.exercise, sentence=NEUTRAL) for lesson in lessons)
-    return np.array([_shift(model, [lesson.prompt for lesson in lessons], openings, goal, layers), goal - neutral])
+    goal = told(example.asked for example in examples)
+    neutral = told(replace(example.asked, sentence=NEUTRAL) for example in examples)
+    return np.array([_shift(model, [example.prompt for example in examples], openings, goal, layers), goal - neutral])
 
 
-def _mean(model: Model, prompts: Sequence[Tokens], replies: Sequence[Tokens], layers: list[int]) -> Array:
+def _mean(model: Backend, prompts: Sequence[Tokens], replies: Sequence[Tokens], layers: list[int]) -> Array:
     texts = [[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)]
     reads = Reads.spans([len(prompt) - 1 for prompt in prompts], list(map(len, texts)), 0, 1 / len(texts))
     return model.capture(texts, reads, layers)[0]
 
 
-def _shift(model: Model, prompts: Sequence[Tokens], replies: Sequence[Tokens], goal: Array, layers: list[int]) -> Array:
+def _shift(
+    model: Backend, prompts: Sequence[Tokens], replies: Sequence[Tokens], goal: Array, layers: list[int]
+) -> Array:
     """The mean of the shifts of as many texts at a time as fit one pass."""
-    texts = [[*prompt, *reply][-PASS_ROWS:] for prompt, reply in zip(prompts, replies, strict=True)]
+    texts = [[*prompt, *reply][-MOST_FED_BACK:] for prompt, reply in zip(prompts, replies, strict=True)]
     starts = [len(text) - len(reply) - 1 for text, reply in zip(texts, replies, strict=True)]
-    count = PASS_ROWS // max(map(len, texts)) if model.shares_prefixes(PASS_ROWS) else 1
+    count = MOST_FED_BACK // max(map(len, texts)) if model.shares_prefixes(MOST_FED_BACK) else 1
     groups = [slice(start, start + count) for start in range(0, len(texts), count)]
-    shifts = [model.residual_shift(texts[group], starts[group], goal, layers) for group in groups]
+    shifts = [residual_shift(model, texts[group], starts[group], goal, layers) for group in groups]
     return np.average(shifts, axis=0, weights=[len(texts[group]) for group in groups])
 
 
-class _Probe:
-    """The student's log-probabilities for the tokens that matter at each step of some lessons, and for all the rest."""
+def residual_shift(
+    model: Backend, texts: Sequence[Tokens], starts: Sequence[int], goal: Array, layers: list[int]
+) -> Array:
+    """The vector [layers, width] that moves the texts' mean activation, from `starts` on, to `goal`.
 
-    def __init__(self, model: Model, lessons: Sequence[Lesson], layers: list[int]) -> None:
+    Each layer's part is added before the next block runs, so deeper layers fit only what is left over.
+    """
+    lengths = list(map(len, texts))
+    read, everywhere = (Reads.spans(first, lengths, 0) for first in (starts, 0))
+    less_the_mean = Reads.of(read.text, read.position, 0, -1 / len(read.text))
+    feedback = Reads.of(everywhere.text, everywhere.position, 0)
+    return model.capture(texts, less_the_mean, layers, feedback=feedback, start=goal[None])[0]
+
+
+class _Probe:
+    """The student's log-probabilities for the tokens that matter at each step of some examples, and for the rest."""
+
+    def __init__(self, model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> None:
         self._model = model
-        self._lessons = lessons
+        self._examples = examples
         self._layers = layers
-        taught = np.concatenate([lesson.choices[:_FITTED_TOKENS] for lesson in lessons])
+        taught = np.concatenate([example.choices[:_FITTED_TOKENS] for example in examples])
         everything = self._everything(None)
         others = everything.copy()
         np.put_along_axis(others, taught, -np.inf, 1)
         self._tokens = np.concatenate([taught, np.argpartition(others, -_RIVALS)[:, -_RIVALS:]], 1)
         self.plain = self._followed(everything)
-        odds = np.concatenate([lesson.weighted_odds[:_FITTED_TOKENS] for lesson in lessons])
-        self.wanted = np.pad(odds, [(0, 0), (0, _RIVALS + 1)])
+        probabilities = np.concatenate([example.weighted_probabilities[:_FITTED_TOKENS] for example in examples])
+        self.wanted = np.pad(probabilities, [(0, 0), (0, _RIVALS + 1)])
 
-    def log_odds(self, directions: Array) -> Array:
-        vector = Vector(dict(zip(self._layers, directions, strict=True))) * self._lessons[0].sign
+    def log_probabilities(self, directions: Array) -> Array:
+        vector = Vector(dict(zip(self._layers, directions, strict=True))) * self._examples[0].sign
         return self._followed(self._everything(vector))
 
     def _everything(self, steer: Vector | None) -> Array:
-        replies = [lesson.reply[:_FITTED_TOKENS] for lesson in self._lessons]
-        logits = self._model.logits([lesson.prompt for lesson in self._lessons], replies, steer)
+        replies = [example.reply[:_FITTED_TOKENS] for example in self._examples]
+        logits = self._model.logits([example.prompt for example in self._examples], replies, steer)
         return np.concatenate(list(map(log_softmax, logits)))
 
     def _followed(self, everything: Array) -> Array:

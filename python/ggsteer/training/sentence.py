@@ -1,31 +1,47 @@
-"""From a sentence to an uncalibrated vector: a teacher writes examples, and `distill` or `quick` fits them."""
+"""From a sentence to an uncalibrated vector. A new way to do that is a class and a line in METHODS."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from typing import Protocol
 
 import numpy as np
 
-from ..backend import Backend
-from ..errors import Error, require_extra, warn
-from ..runtime.model import Model
-from ..vector import Vector
-from . import dictation, teacher
-from .estimate import Estimate, Speed
-from .recipes import DEFAULT_METHOD, Recipe
-from .teacher import GROUP, Exercise, Lesson
-from .text_checks import echoes
-lazy from . import distill, quick
+from ggsteer_convert import Array
 
-_QUESTIONS = {"distill": [32, 20], "quick": [20]}  # in each round
-_STAGES = "Writing examples", "Fitting"  # of each round
+from ..backends.interface import Backend
+from ..core.errors import Error
+from ..core.extras import require_extra
+from ..core.vector import Vector
+from . import teacher
+from .estimate import Estimate, Speed
+from .quick import Quick
+from .recipe import DEFAULT_METHOD, Recipe
+from .task import Task
+from .text_checks import echoes
+lazy from .distill import Distill
+
 _RECITAL_QUESTIONS, _RECITAL_TOKENS = 16, 32
 
 
-class SentenceTrainer:
-    """Whatever would keep the method from running is an error here, before any long work."""
+class Method(Protocol):
+    """Made from a `Task`. Whatever would keep it from running is an error then, before any long work."""
 
+    def estimate(self, speed: Speed) -> Estimate:
+        """The time of each stage of `fit`, and its memory."""
+
+    def fit(self, strict: bool) -> Array:
+        """[layers, width]. A `strict` teacher keeps further from the sentence's own words."""
+
+
+def _distill(task: Task) -> Method:
+    require_extra("train", "Training from a sentence")
+    return Distill(task)
+
+
+METHODS: dict[str, Callable[[Task], Method]] = {"distill": _distill, "quick": Quick}
+
+
+class SentenceTrainer:
     def __init__(
         self,
         model: Backend,
@@ -38,79 +54,29 @@ class SentenceTrainer:
     ) -> None:
         teacher.check_can_teach(model)
         self.method = method or DEFAULT_METHOD
-        if self.method not in _QUESTIONS:
-            raise Error(f"A sentence is trained by distill or quick, not {method!r}, which needs a data set.")
-        self._model = model
-        self._recipe = recipe
-        self._layers = layers or model.steerable_layers()
-        self._effort = effort
-        self._seed = seed
-        self._student = None
-        if self.method == "distill":
-            require_extra("train", "Training from a sentence")
-            self._student = model.differentiable(device)
-        elif not isinstance(model, Model):
-            raise Error("quick runs in llama.cpp. With a checkpoint, use distill.")
-        elif recipe.written:
-            warn("quick is too coarse to learn the recipe's written answers. They need distill.")
-        check_can_steer(model, self._layers)
+        if self.method not in METHODS:
+            raise Error(f"A sentence is trained by {' or '.join(METHODS)}, not {method!r}, which needs a data set.")
+        self._task = Task(model, recipe, layers or model.steerable_layers(), effort, seed, device)
+        self._method = METHODS[self.method](self._task)
+        check_can_steer(model, self._task.layers)
 
     def estimate(self, speed: Speed) -> Estimate:
-        rounds = self._rounds(strict=False)
-        taught = [[each for each in exercises if each.sign not in self._recipe.written] for exercises in rounds]
-        writing = [teacher.seconds(self._model, speed, each, bool(number)) for number, each in enumerate(taught)]
-        first = [teacher.stand_in(self._model, exercise) for exercise in rounds[0]]
-        if not self._student:
-            return Estimate(list(zip(_STAGES, (writing[0], quick.seconds(speed, first)), strict=True)))
-        step = distill.timed_step(self._student, first, self._layers)
-        fitting = [distill.steps(count) * step.seconds for count in (len(first), 2 * len(rounds[1]))]
-        stages = [each for pair in zip(writing, fitting, strict=True) for each in zip(_STAGES, pair, strict=True)]
-        return Estimate(stages, step.memory, step.gpu_memory)
+        return self._method.estimate(speed)
 
     def fit(self, strict: bool = False) -> Vector:
-        """A `strict` teacher keeps further from the sentence's own words."""
-        model, layers, seed = self._model, self._layers, self._seed
-        rounds = self._rounds(strict)
-        model.forget()
-        first = self._lessons(rounds[0], None)
-        if self._student:
-            sizes = distill.typical_sizes(self._student, first, layers)
-            draft = distill.fit(self._student, first, layers, sizes, seed)
-            corrections = self._lessons(rounds[1], Vector(dict(zip(layers, draft, strict=True))))
-            directions = distill.fit(self._student, corrections + first[: len(corrections)], layers, sizes, seed, draft)
-        else:
-            assert isinstance(model, Model)
-            directions = quick.fit(model, first, layers)
-        sentence, against = self._recipe.sentence, self._recipe.against
-        facts = replace(model.shape.facts(), method=self.method, sentence=sentence, against=against, seed=seed)
-        return Vector(dict(zip(layers, directions, strict=True)), facts)
-
-    def _rounds(self, strict: bool) -> list[list[Exercise]]:
-        recipe = self._recipe
-        everyday = cycle(teacher.material()["questions"])
-        own = cycle(recipe.questions) if recipe.questions else everyday
-        questions = (next(source) for source in cycle([own, own, own, everyday]))
-        fewest_groups = math.ceil(max(map(len, recipe.written.values()), default=1) / dictation.ANSWERS_IN_A_GROUP)
-        counts = (GROUP * max(fewest_groups, round(count * self._effort / GROUP)) for count in _QUESTIONS[self.method])
-        return [
-            teacher.exercises(recipe, list(islice(questions, count)), 2 * self._seed + number, strict)
-            for number, count in enumerate(counts)
-        ]
-
-    def _lessons(self, exercises: Sequence[Exercise], student: Vector | None) -> list[Lesson]:
-        """In the order of the exercises, in which the two signs take turns."""
-        dictated = {
-            sign: dictation.dictate(self._model, [each for each in exercises if each.sign == sign], answers)
-            for sign, answers in self._recipe.written.items()
-        }
-        others = [each for each in exercises if each.sign not in dictated]
-        taught = iter(teacher.teach(self._model, others, student) if others else ())
-        return [next(dictated.get(each.sign, taught)) for each in exercises]
+        task, recipe = self._task, self._task.recipe
+        task.model.forget()
+        directions = dict(zip(task.layers, self._method.fit(strict), strict=True))
+        own = task.model.info.metadata()
+        return Vector(
+            directions,
+            replace(own, method=self.method, sentence=recipe.sentence, against=recipe.against, seed=task.seed),
+        )
 
 
 def check_can_steer(model: Backend, layers: Sequence[int]) -> None:
     """As the second round and calibration will."""
-    faint = Vector({layer: np.full(model.shape.width, 1e-3) for layer in layers})
+    faint = Vector({layer: np.full(model.info.width, 1e-3) for layer in layers})
     with model.branches([[0, 0], [0]], [faint, None]) as branches:
         branches.logits()
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import progress
-from ..backend import Backend
+from ..backends.interface import Backend
 from ..contrast.datasets import as_examples
 from ..contrast.encoding import Read, encode
 from ..contrast.examples import Examples
 from ..contrast.extraction import Extraction, extract
-from ..errors import Error, finite, warn
-from ..odds import divergence
-from ..progress import note
-from ..vector import Vector
+from ..core import progress
+from ..core.errors import Error, finite, warn
+from ..core.probabilities import divergence
+from ..core.progress import note
+from ..core.vector import Vector
 from . import calibration
 from .estimate import Estimate, Speed
-from .recipes import Recipe
+from .recipe import Recipe
 from .sentence import SentenceTrainer, recital_seconds, recites
 
 _COMPARED_PAIRS = 8
@@ -42,18 +42,19 @@ def train(
     read: Read = "last",
     raw: bool = False,
 ) -> Vector:
-    """From a sentence, with `against` as its opposite; or from a data set's `Path`, its rows, or `Examples`.
+    """Gives a vector for a sentence, with `against` as its opposite; or for a data set's `Path`, rows or `Examples`.
 
-    A sentence is trained by "distill", or the weaker "quick" if you name it, for a time in proportion to `effort`.
-    A data set is trained by "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply";
-    `raw` applies no template.
+    A sentence is trained by "distill", or the weaker "quick" if you name it, for a time in proportion to `effort`. A
+    data set is trained by "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw`
+    applies no template. `layers` are chosen for you by default, and `device` is PyTorch's. Unless `calibrate` is false,
+    strength 1 is then set to suit the model.
     """
     if not isinstance(model, Backend):
         raise Error(f"`train` takes a model from `load` or `load_checkpoint` first, not {model!r:.60}.")
     check_settings(seed, effort)
     if against is not None and not isinstance(subject, str):
         raise Error("`against` is the opposite of a sentence. A data set or a recipe holds both sides itself.")
-    chosen = None if layers is None else sorted(set(model.shape.layers(layers)))
+    chosen = None if layers is None else sorted(set(model.info.layers(layers)))
     model.forget()
     if isinstance(subject, str | Recipe):
         recipe = Recipe(subject, against) if isinstance(subject, str) else subject
@@ -96,7 +97,7 @@ def _from_sentence(model: Backend, recipe: Recipe, trainer: SentenceTrainer, cal
 def _plan_for_examples(
     model: Backend, examples: Examples, method: str, layers: list[int] | None, read: Read, raw: bool, calibrate: bool
 ) -> progress.Plan:
-    count = len(layers or range(1, model.shape.blocks))
+    count = len(layers or range(1, model.info.blocks))
     passes = 1 if method == "mean" else math.ceil(count / model.layers_at_once(len(examples.both)))
     if not calibrate:  # all is reading then, and the bar itself soon tells how long it takes
         return [("Reading", 1)] * passes
@@ -130,7 +131,7 @@ def _report_separation(extraction: Extraction) -> None:
 
 
 def _closeness(model: Backend, examples: Examples, raw: bool) -> Callable[[Vector], float]:
-    """How near a vector brings the odds of what follows a negative to those of what follows a positive."""
+    """How near a vector brings the probabilities of what follows a negative to those of what follows a positive."""
     picks = np.linspace(0, min(len(examples.positive), len(examples.negative)) - 1, _COMPARED_PAIRS).astype(int)
     few = Examples.of_pairs((examples.positive[i], examples.negative[i]) for i in sorted(set(picks)))
     with warnings.catch_warnings(action="ignore"):  # the same texts were just warned about

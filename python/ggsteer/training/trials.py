@@ -8,17 +8,17 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from ..backend import Backend
-from ..odds import divergence, log_probabilities
-from ..steering import Steer
-from ..tokenizer import Tokens
+from ..backends.interface import Backend
+from ..core.probabilities import divergence, log_probabilities
+from ..core.steering import Steer
+from ..core.tokenizer import Tokens
 from . import text_checks
-from .teacher import Exercise
+from .teacher import TeacherPrompt
 
 REPLY_TOKENS = 48
-_MOST_SURPRISE = 3.5  # nats a token; beyond it, the reply is gibberish to the unsteered model
+_MOST_NLL = 3.5  # nats a token; beyond it, the reply is gibberish to the unsteered model
 _LEAST_RELEVANCE = 24.0  # nats by which knowing the question makes the reply likelier
-_DAMAGE_TOKENS = 16
+_KL_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Trial:
     texts: list[str]
     fluent: float  # the share of the replies
     sound: float  # the share that is fluent and on topic
-    surprise: float  # of the unsteered model at them, in nats a token
+    nll: float  # their negative log-likelihood to the unsteered model, in nats a token
 
 
 class Trials:
@@ -39,7 +39,7 @@ class Trials:
         self.questions = questions
         self._prompts = [self._prompt(question) for question in questions]
         self.plain = self.run(None)
-        self._openings = [reply[:_DAMAGE_TOKENS] for reply in self.plain.replies]
+        self._openings = [reply[:_KL_TOKENS] for reply in self.plain.replies]
         self._plain_logits: list[Array] = []
 
     def run(self, steer: Steer) -> Trial:
@@ -48,7 +48,7 @@ class Trials:
         unasked = self._log_probabilities([self._prompt("Hello.")] * len(replies), replies)
         texts = list(map(self._model.tokenizer.spoken, replies))
         fluent = np.array(list(map(self._reads_well, texts)))
-        fluent &= [-scores.mean() < _MOST_SURPRISE for scores in asked]
+        fluent &= [-scores.mean() < _MOST_NLL for scores in asked]
         gains = [(a - b).sum() for a, b in zip(asked, unasked, strict=True)]
         sound = fluent & (np.array(gains) > _LEAST_RELEVANCE)
         return Trial(replies, texts, fluent.mean(), sound.mean(), -np.concatenate(asked).mean())
@@ -66,7 +66,7 @@ class Trials:
         texts = (spoken([*reply, *more.get(index, ())]) for index, reply in enumerate(trial.replies))
         return float(np.mean([self._reads_well(text) for text in texts]))
 
-    def damage(self, steer: Steer) -> float:
+    def kl_divergence(self, steer: Steer) -> float:
         """KL from the unsteered model, in nats a token. Much cheaper than a trial."""
         self._plain_logits = self._plain_logits or list(self._model.logits(self._prompts, self._openings))
         steered = self._model.logits(self._prompts, self._openings, steer)
@@ -74,9 +74,9 @@ class Trials:
 
     def evidence(self, trial: Trial) -> float:
         """The nats by which the sentence, as a prompt, makes the opening of a reply likelier."""
-        openings = [reply[: 2 * _DAMAGE_TOKENS] for reply in trial.replies]
+        openings = [reply[: 2 * _KL_TOKENS] for reply in trial.replies]
         encode = self._model.tokenizer.encode_chat
-        told = [encode(Exercise(question, self._sentence or "").messages(True)) for question in self.questions]
+        told = [encode(TeacherPrompt(question, self._sentence or "").messages(True)) for question in self.questions]
         with_sentence, without = (self._log_probabilities(prompts, openings) for prompts in (told, self._prompts))
         return float(np.mean([(a - b).sum() for a, b in zip(with_sentence, without, strict=True)]))
 

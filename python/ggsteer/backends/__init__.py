@@ -1,0 +1,1 @@
+"""One interface to a model, and under it llama.cpp and PyTorch."""

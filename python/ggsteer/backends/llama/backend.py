@@ -1,0 +1,240 @@
+"""The back end for a GGUF model."""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+
+from ggsteer_convert import Array
+
+from ...core.errors import Error
+from ...core.extras import require_extra
+from ...core.replies import Reply, Request
+from ...core.steering import Reading, Rule, Shift, Steer, flatten
+from ...core.tokenizer import Prompt, Tokens
+from ..capture import Capture, Receiver
+from ..interface import Backend, Branches
+from . import devices
+from .adapters import Lora
+from .batch import MOST_SEQUENCES
+from .capturing import Capturer
+from .context import PASS_ROWS, Context
+from .generation.job import Job, Scoring
+from .generation.loop import Loop
+from .generation.replies import Generation
+from .generation.sampler import Sampler
+from .plan import Rules
+from .turns import Turns
+from .weights import Vocabulary, Weights
+lazy from .graph.forward import GraphForward
+
+_BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
+
+
+class LlamaBackend(Backend):
+    """Safe to use from several threads: calls that overlap share a batch."""
+
+    tokenizer: Vocabulary
+
+    def __init__(
+        self, weights: Weights, *, context: int = 4096, threads: int | None = None, parallel: int | None = None
+    ) -> None:
+        """`context` is the tokens that all sequences share, or 0 for as many as the model was trained on.
+        `parallel` is the most sequences in one batch."""
+        self._weights = weights
+        self.info = weights.info
+        self.tokenizer = Vocabulary(weights)
+        self._cells = context or weights.trained_length
+        self.context_length = min(self._cells, weights.trained_length or self._cells)
+        self.threads = threads or devices.default_threads()
+        self.parallel = parallel or (8 if weights.is_recurrent else 32)  # each recurrent state costs memory
+        self.most_branches = max(1, min(self.parallel, self._cells // _BRANCH_TOKENS))
+        self.turns = Turns()
+        self._capturing = threading.RLock()  # taken before a turn, never within one
+        self._tokenizing = threading.RLock()
+        self._capturer = Capturer(weights, self.threads, self.turns)
+        self._loop: Loop | None = None
+        self._closed = False
+        atexit.register(_close_at_exit, weakref.ref(self))
+
+    def encode_prompt(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+        with self._open(self._tokenizing):
+            return super().encode_prompt(prompt, system, raw)
+
+    def check_length(self, tokens: int) -> None:
+        if not 0 < tokens <= self.context_length:
+            remedy = "Raise it with -c" if self._cells < self.weights.trained_length else "The model reads no more"
+            raise Error(
+                f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}."
+            )
+
+    def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        jobs = list(map(self.job, requests))
+        with self._running(jobs):
+            self._wait(jobs)
+        return [job.reply() for job in jobs]
+
+    def job(self, request: Request) -> Generation:
+        """For `loop`, for a caller that steps it itself."""
+        for reading in request.watch:
+            if not isinstance(reading, Reading):
+                raise Error(f"`watch` takes probes, their names, or Reading.along(vector), not {reading!r}.")
+            self.info.check_reading(reading)
+        tokens, options = request.tokens, request.sampling
+        sampler, room = Sampler(options, self.weights, tokens), self.context_length - len(tokens) + 1
+        return Generation(tokens, self.rules(request.steer), request.watch, options, self.tokenizer, sampler, room)
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], steer: Steer = None) -> Iterator[Array]:
+        rules = self.rules(steer)
+        pairs = list(zip(prompts, replies, strict=True))
+        group = max(1, PASS_ROWS // max(map(len, replies), default=1))  # bounds the logits in memory
+        for start in range(0, len(pairs), group):
+            jobs = [self._scoring(prompt, reply[:-1], rules) for prompt, reply in pairs[start : start + group]]
+            with self._running(jobs):
+                self._wait(jobs)
+            yield from (np.stack(job.logits) for job in jobs)
+
+    @contextmanager
+    def branches(self, prompts: Sequence[Tokens], steers: Sequence[Steer]) -> Iterator[Branches]:
+        jobs = [self._scoring(prompt, [], self.rules(steer)) for prompt, steer in zip(prompts, steers, strict=True)]
+        with self._running(jobs):
+            yield _Branches(jobs, self._wait, self.check_length)
+
+    def run_capture(self, capture: Capture, receive: Receiver) -> None:
+        rules = self.rules(capture.steer)
+        if any(isinstance(rule, Shift) for rule in rules):
+            raise Error("A shift of words acts after the last layer, so no layer shows it.")
+        with self._open(self._capturing):
+            self._capturer.run(capture, rules, receive)
+
+    def shares_prefixes(self, longest: int) -> bool:
+        with self._open(self._capturing):
+            return self._capturer.shares_prefixes(longest)
+
+    def differentiable(self, device: str | None = None) -> GraphForward:
+        require_extra("train", "A gradient")
+        with self._open(self._capturing):  # which `adapt` and `close` wait for, and replies do not
+            return GraphForward(self, self.weights, device)
+
+    @property
+    def weights(self) -> Weights:
+        return self._weights
+
+    def native_layers(self) -> list[int]:
+        return [block for block, seen in enumerate(self.loop.context.tap.blocks) if seen.adds_vector]
+
+    def adapt(self, lora: Lora) -> None:
+        with self._open(self._capturing), self.turns:
+            if self.weights.adapters.choose(lora):
+                self._capturer.close()
+                if self._loop:
+                    self._loop.slots.clear()
+                    self.weights.adapters.apply(self._loop.context.pointer)
+
+    @property
+    def adapter_stamps(self) -> tuple[object, ...]:
+        return tuple(self.weights.adapters.scales.items())
+
+    @property
+    def loop(self) -> Loop:
+        with self._open(self.turns):
+            if self._loop is None:
+                self._loop = Loop(Context(self.weights, self._cells, self.parallel, self.threads), self.turns)
+            return self._loop
+
+    def forget(self) -> None:
+        with self._open(self.turns):
+            if self._loop:
+                self._loop.slots.clear()
+
+    def close(self) -> None:
+        """Frees the model, once the step that another thread may be in has ended."""
+        self._closed = True
+        if self.turns.is_mine or self._capturing._is_owned() or self._tokenizing._is_owned():  # type: ignore[attr-defined]
+            return  # a signal handler, in the middle of this thread's own step: the garbage collector will free it
+        with self._capturing, self._tokenizing, self.turns:
+            if self._loop:
+                self._loop.close()
+            self._loop = None
+            self._capturer.close()
+            self.weights.close()
+
+    def rules(self, steer: Steer) -> Rules:
+        """Checked against this model."""
+        rules: list[Rule | Shift] = []
+        for part in flatten(steer):
+            if isinstance(part, Rule):
+                self.info.check_rule(part)
+            elif not isinstance(part, Shift):
+                raise Error("A Contrast needs the text of a prompt. `contrast_rules` turns it into rules for one.")
+            elif part.logits.shape != (self.weights.vocabulary_size,):
+                raise Error(f"The shift is not for the {self.weights.vocabulary_size:,} tokens of this model.")
+            rules.append(part)
+        return rules
+
+    @contextmanager
+    def _open(self, lock: AbstractContextManager[object]) -> Iterator[None]:
+        with lock:
+            if self._closed:
+                raise Error("The model is closed.")
+            yield
+
+    @contextmanager
+    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
+        try:
+            self.loop.add(jobs)
+            yield
+        finally:
+            for job in jobs:
+                job.finished = True
+
+    def _wait(self, jobs: Sequence[Job]) -> None:
+        loop = self.loop
+        for job in jobs:
+            loop.run_until(lambda job=job: job.finished or not job.wanted)  # type: ignore[misc]
+            if job.fault:
+                raise job.fault
+
+    def _scoring(self, prompt: Tokens, continuation: Tokens, rules: Rules) -> Scoring:
+        self.check_length(len(prompt))
+        self.check_length(len(prompt) + len(continuation))
+        return Scoring(prompt, continuation, rules)
+
+
+def check_limits(context: int, threads: int | None, parallel: int | None) -> None:
+    limits = [("context", context, 0, 2**24), ("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+    for name, value, low, high in limits:
+        if value is not None and not low <= value <= high:
+            raise Error(f"{name} must be from {low} to {high:,}, not {value}.")
+
+
+def _close_at_exit(reference: weakref.ref[LlamaBackend]) -> None:
+    """Under the lock, before the finalizers would free it beneath a daemon thread."""
+    if model := reference():
+        model.close()
+
+
+class _Branches:
+    def __init__(
+        self, jobs: list[Scoring], wait: Callable[[list[Scoring]], None], check: Callable[[int], None]
+    ) -> None:
+        self._jobs = jobs
+        self._wait = wait
+        self._check_length = check
+
+    def logits(self) -> Array:
+        self._wait(self._jobs)
+        return np.stack([job.logits[-1] for job in self._jobs])
+
+    def extend(self, tokens: Sequence[int | None]) -> None:
+        for job, token in zip(self._jobs, tokens, strict=True):
+            if token is None:
+                job.finished = True
+            else:
+                self._check_length(len(job.tokens) + 1)
+                job.logits.clear()
+                job.tokens.append(token)
+                job.wanted = True

@@ -1,0 +1,1 @@
+"""The one generation loop, its jobs, and sampling."""

@@ -1,0 +1,54 @@
+"""One sequence in the generation loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ggsteer_convert import Array
+
+from ....core.steering import Reading
+from ....core.tokenizer import Tokens
+from ..batch import ScaledTerms
+from ..context import Context
+from ..plan import Plan, Rules, projection_of
+
+
+class Job(ABC):
+    """Keeps its tokens and how each was steered, so the loop may drop it from the cache and evaluate it again."""
+
+    def __init__(self, prompt: Tokens, rules: Rules, watch: Sequence[Reading] = ()) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.terms: list[ScaledTerms] = []
+        self.plan = Plan(rules)
+        self.projections = [projection_of(reading) for reading in watch]
+        self.next_output = len(prompt) - 1  # the first position whose logits it has yet to receive
+        self.cached_tokens = 0
+        self.wanted = True  # someone is waiting for it
+        self.finished = False
+        self.fault: Exception | None = None
+
+    def settle_terms(self) -> None:
+        """As late as possible, so that a change of steering reaches the very next token."""
+        first_step = len(self.terms) - self.prompt_length + 1
+        self.terms += self.plan.terms(range(first_step, len(self.tokens) - self.prompt_length + 1))
+
+    def fail(self, fault: Exception) -> None:
+        self.fault = fault
+        self.finished = True
+
+    @abstractmethod
+    def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
+        """Takes the output of one position. `logits` is valid only during the call."""
+
+
+class Scoring(Job):
+    """Gathers the logits of a given continuation, and pauses at its end."""
+
+    def __init__(self, prompt: Tokens, continuation: Tokens, rules: Rules) -> None:
+        super().__init__(prompt, rules)
+        self.tokens += continuation
+        self.logits: list[Array] = []
+
+    def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
+        self.logits.append(logits.copy())
+        self.wanted = self.next_output < len(self.tokens)

@@ -1,0 +1,169 @@
+"""A reply as it is written: tokens, text, and why it ended."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Self
+
+from ggsteer_convert import Array
+
+from ....core.errors import Error, finite
+from ....core.probabilities import largest, log_softmax
+from ....core.replies import Finish, Reply, Token
+from ....core.sampling import Sampling
+from ....core.steering import Monitor, Reading
+from ....core.tokenizer import Tokens
+from ..context import Context
+from ..plan import Plan, Rules
+from ..weights import Vocabulary
+from .job import Job
+from .loop import Loop
+from .sampler import Sampler
+
+
+class _Text:
+    """Bytes to text, holding back whatever could still turn into a stop text."""
+
+    def __init__(self, stops: str | Sequence[str]) -> None:
+        self._stops = [stops] if isinstance(stops, str) else list(stops)
+        if not all(isinstance(stop, str) and stop for stop in self._stops):
+            raise Error(f"A stop is a text that is not empty, not {stops!r}.")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, piece: bytes, final: bool) -> str:
+        text = self._held + self._decoder.decode(piece, final)
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        ready = len(text)
+        if self._stops and not final:
+            ready = next(i for i in range(ready + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
+        self._held = text[ready:]
+        return text[:ready]
+
+
+class Generation(Job):
+    def __init__(
+        self,
+        prompt: Tokens,
+        rules: Rules,
+        watch: Sequence[Reading],
+        options: Sampling,
+        tokenizer: Vocabulary,
+        sampler: Sampler,
+        room: int,
+    ) -> None:
+        super().__init__(prompt, rules, watch)
+        self._tokenizer = tokenizer
+        self._sampler = sampler
+        self._text = _Text(options["stop"])
+        self._ignore_end = options["ignore_end"]
+        self._limit = room if options["max_tokens"] is None else min(room, options["max_tokens"])
+        self._logprobs = options["logprobs"]
+        self._monitors = [(n, each) for n, each in enumerate(watch) if isinstance(each, Monitor)]
+        self._monitored: list[list[float]] = [[] for _ in watch]
+        self.alarms: list[int | None] = [None] * len(watch)
+        self.written: list[Token] = []
+        self.finish: Finish = "length"
+        self.finished = self._limit == 0
+        self.runs_ahead = True  # else it pauses after each token
+
+    def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
+        token = self._sampler.choose(logits, likeliest)
+        while (ended := (piece := self._tokenizer.in_reply(token)) is None) and self._ignore_end:
+            logits[token] = -math.inf
+            token = self._sampler.choose(logits, int(logits.argmax()))
+        self._sampler.accept(token)
+        readings = tuple(context.tap.readings(row)) if self.projections else ()
+        last = ended or len(self.written) + 1 == self._limit
+        if self._monitors and self._must_stop(None if ended else readings, last):
+            self.finish, self.finished = "alarm", True
+            return
+        text = self._text.add(piece or b"", last)
+        self.wanted = self.runs_ahead
+        if not ended:
+            self.tokens.append(token)
+        if text or not ended:
+            chosen = Token(token, text, readings)
+            self.written.append(chosen if self._logprobs is None else _with_logprobs(chosen, logits, self._logprobs))
+        if ended or self._text.stopped:
+            self.finish = "stop"
+        self.finished = last or self._text.stopped
+
+    def reply(self) -> Reply:
+        if self.fault:
+            raise self.fault
+        text = "".join(token.text for token in self.written)
+        return Reply(text, list(self.written), self.finish, self.prompt_length, self.cached_tokens, list(self.alarms))
+
+    def _must_stop(self, readings: Sequence[float] | None, last: bool) -> bool:
+        stops = False
+        for index, monitor in self._monitors:
+            self._monitored[index] += [readings[index]] if readings else []
+            if self.alarms[index] is None and monitor.level(self._monitored[index], last) > monitor.threshold:
+                self.alarms[index] = len(self.written)
+                stops |= monitor.stop
+        return stops
+
+
+def _with_logprobs(token: Token, logits: Array, count: int) -> Token:
+    logprobs = log_softmax(logits)
+    likeliest = tuple((each, float(logprobs[each])) for each in largest(logprobs, count))
+    return replace(token, logprob=float(logprobs[token.id]), likeliest=likeliest)
+
+
+class TokenStream(Iterator[Token]):
+    """Computes each token only when it is asked for, so a change of steering reaches the very next one."""
+
+    def __init__(self, loop: Loop, job: Generation) -> None:
+        self._loop = loop
+        self._job = job
+        self._yielded = 0
+        job.wanted = job.runs_ahead = False
+        loop.add([job])
+
+    def __next__(self) -> Token:
+        job = self._job
+        if self._yielded == len(job.written):
+            job.wanted = True
+            try:
+                self._loop.run_until(lambda: job.finished or self._yielded < len(job.written))
+            except BaseException:
+                self.close()
+                raise
+        if self._yielded < len(job.written):
+            self._yielded += 1
+            return job.written[self._yielded - 1]
+        raise job.fault or StopIteration
+
+    @property
+    def strength(self) -> float:
+        """Multiplies the strength of all its rules."""
+        return self._job.plan.factor
+
+    @strength.setter
+    def strength(self, factor: float) -> None:
+        self._job.plan.factor = finite(factor, "A strength")
+
+    def _follow(self, rules: Rules) -> None:
+        self._job.plan = Plan(rules)
+
+    @property
+    def reply(self) -> Reply:
+        """What has been written so far."""
+        return self._job.reply()
+
+    def close(self) -> None:
+        """Ends the reply here."""
+        self._job.finished = True
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Sparse autoencoders and their features."""

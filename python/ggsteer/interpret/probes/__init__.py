@@ -1,0 +1,1 @@
+"""Probes: fitting them, scanning texts, and monitors."""

@@ -1,0 +1,1 @@
+"""Concepts as directions between words."""

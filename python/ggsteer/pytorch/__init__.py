@@ -1,1 +1,0 @@
-"""The PyTorch back end. Importing its modules imports PyTorch."""

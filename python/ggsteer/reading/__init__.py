@@ -1,1 +1,0 @@
-"""Reading a model: probes, lenses, sparse-autoencoder features and word geometry."""

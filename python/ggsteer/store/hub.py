@@ -1,0 +1,72 @@
+"""Files from the Hugging Face hub, through its shared cache."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+lazy import huggingface_hub
+lazy from huggingface_hub import constants, errors
+
+from ..core.errors import Error
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model")
+
+
+def is_repository(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not name.lower().endswith(".gguf")
+
+
+def cached_files(repository: str) -> dict[str, Path]:
+    """What is already on disk, by its name in the repository. Uses no network."""
+    wanted = f"models--{repository.replace('/', '--')}".lower()
+    for head in Path(constants.HF_HUB_CACHE).glob("models--*/refs/main"):
+        if head.parents[1].name.lower() == wanted:
+            snapshot = head.parents[1] / "snapshots" / head.read_text().strip()
+            return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
+    return {}
+
+
+def list_files(repository: str) -> list[str]:
+    """Those on disk, if the hub cannot be reached."""
+    try:
+        with _explained(repository):
+            return huggingface_hub.list_repo_files(repository)
+    except Error:
+        if local := cached_files(repository):
+            return list(local)
+        raise
+
+
+def download(repository: str, name: str) -> Path:
+    if local := cached_files(repository).get(name):
+        return local
+    with _explained(repository):
+        return Path(huggingface_hub.hf_hub_download(repository, name))
+
+
+def checkpoint_folder(checkpoint: str) -> Path:
+    """The local folder of a transformers checkpoint, fetched if it is a repository."""
+    if Path(checkpoint).is_dir():
+        return Path(checkpoint)
+    if not is_repository(checkpoint):
+        raise Error(f"{checkpoint} is neither a folder nor a repository (user/name).")
+    names = [name for name in list_files(checkpoint) if "/" not in name and name.endswith(CHECKPOINT_SUFFIXES)]
+    for name in names:
+        if name.startswith("model") or not name.endswith(".safetensors"):  # some repositories hold the weights twice
+            download(checkpoint, name)
+    return download(checkpoint, "config.json").parent
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as fault:
+        raise Error(f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from fault
+    except errors.RepositoryNotFoundError as fault:
+        raise Error(f"There is no file or public repository named {repository}.") from fault
+    except Exception as fault:  # its HTTP client's errors share no base with its own
+        reason = str(fault).strip().partition("\n")[0]
+        raise Error(f"Cannot fetch {repository} from the Hugging Face hub: {reason}") from fault

@@ -1,0 +1,158 @@
+"""The gradient on llama.cpp's own random models, against stock llama.cpp. Run by itself, it tries every one of them."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from ctypes import c_char_p, c_void_p
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+
+import ggsteer
+from common import PEERS
+from ggsteer.backends.llama.native import Quiet, function, ggml
+from tiny import distance
+
+WRITER = PEERS / "test-llama-archs"
+TOKENS = np.random.default_rng(0).integers(128, size=72).tolist()  # past the sliding windows, and a recurrent chunk
+MOST_LOGIT_ERROR = 5e-3
+MOST_SLOPE_ERROR = 0.03
+
+
+def write_models(folder, architectures="."):
+    """As written, their norms' weights are near 0, which makes attention so flat that a wrong rope would pass."""
+    subprocess.run([WRITER, "-o", folder, "-s", "1", "-a", architectures], check=True, capture_output=True)
+    paths = sorted(Path(folder).glob("*.gguf"))
+    for path in paths:
+        for tensor in gguf.GGUFReader(path, "r+").tensors:
+            if "norm" in tensor.name and not tensor.name.endswith(".bias") and abs(tensor.data.mean()) < 0.5:
+                tensor.data[...] += 1
+    return paths
+
+
+class Stock:
+    """Through llama.cpp's C API, with no flash attention and a float32 cache, so that it shares little with ours."""
+
+    def __init__(self, path):
+        ggml()
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = 0
+        with Quiet():
+            self.model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        self.shape = llama_cpp.llama_model_n_layer(self.model), llama_cpp.llama_model_n_embd(self.model)
+        self.first_outputs = 0  # nodes named as block 0's output, of which the last is
+
+    def logits(self, tokens, directions):
+        """`directions` is [blocks, width]. A control vector cannot reach block 0, so a callback edits its output:
+        most of the models have two blocks, and without it no gradient would pass through either."""
+        seen = []
+
+        @llama_cpp.ggml_backend_sched_eval_callback
+        def edit(node, asking, user):
+            if asking:
+                return function("ggml_get_name", c_char_p, c_void_p)(node) == b"l_out-0"
+            seen.append(node)
+            if len(seen) == self.first_outputs:
+                start = function("ggml_get_data", ctypes.POINTER(ctypes.c_float), c_void_p)(node)
+                rows = function("ggml_nrows", ctypes.c_int64, c_void_p)(node)
+                np.ctypeslib.as_array(start, (rows, self.shape[1]))[...] += directions[0]
+            return True
+
+        params = llama_cpp.llama_context_default_params()
+        params.cb_eval = edit
+        params.n_ctx, params.n_threads, params.n_threads_batch = 256, 1, 1
+        params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        params.op_offload = False
+        table = np.ascontiguousarray(directions[1:], np.float32)
+        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+        batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        with Quiet():
+            context = llama_cpp.llama_init_from_model(self.model, params)
+            values = table.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            llama_cpp.llama_set_adapter_cvec(context, values, table.size, self.shape[1], 1, len(table))
+            assert llama_cpp.llama_decode(context, batch) == 0
+            size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(tokens), size)).copy()
+            llama_cpp.llama_free(context)
+        self.first_outputs = len(seen)
+        return logits
+
+
+def errors(path, device="cpu"):
+    """The relative errors of the steered logits and of their slope; None if stock llama.cpp ignores a vector."""
+    stock, random = Stock(path), np.random.default_rng(0)
+    vector, along = 0.3 * random.standard_normal((2, *stock.shape), np.float32)
+    if np.array_equal(stock.logits(TOKENS, vector), stock.logits(TOKENS, 0 * vector)):
+        return None
+    expected = stock.logits(TOKENS, vector)
+    with ggsteer.load(path, threads=1) as model:
+        forward = model.differentiable(device)
+    directions = torch.tensor(vector, requires_grad=True)
+    add = {layer: directions[layer] for layer in forward.layers}
+    logits = forward(TOKENS, add).cpu()
+
+    # In a batch whose texts share a start, each must get what it gets alone.
+    other = TOKENS[:20] + TOKENS[:25]
+    together = forward.logits([TOKENS[:30], other[:22]], [TOKENS[30:], other[22:]], add).detach().cpu()
+    apart = np.concatenate([expected[29:], stock.logits(other, vector)[21:]])
+
+    def slope_error(step):
+        """Along the change itself, and along a random blend of the logits."""
+        change = (stock.logits(TOKENS, vector + step * along) - stock.logits(TOKENS, vector - step * along)) / (
+            2 * step
+        )
+        size = np.linalg.norm(change)
+        blends = change / size, random.standard_normal(change.shape, np.float32)
+        gradients = (torch.autograd.grad(logits, directions, torch.tensor(b), retain_graph=True)[0] for b in blends)
+        return max(
+            abs((g.numpy() * along).sum() - (b * change).sum()) / size for g, b in zip(gradients, blends, strict=True)
+        )
+
+    # Too short a step drowns in rounding, and too long a one bends or changes a choice of experts.
+    slope = np.inf
+    for step in (1e-2, 1e-3, 1e-1):
+        slope = slope if slope < MOST_SLOPE_ERROR / 3 else min(slope, slope_error(step))
+    return float(max(distance(logits.detach(), expected), distance(together, apart))), float(slope)
+
+
+def verdict(path, device):
+    torch.set_num_threads(1)
+    try:
+        found = errors(path, device)
+    except ggsteer.Error as fault:
+        return "refused", str(fault)
+    if found is None:
+        return "ignores vectors", ""
+    matches = found[0] < MOST_LOGIT_ERROR and found[1] < MOST_SLOPE_ERROR
+    return "matches" if matches else "WRONG", "logits {:.0e}, slope {:.0e}".format(*found)
+
+
+def main(architectures=".", device="cpu"):
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+    counts = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        pool = ProcessPoolExecutor(1)  # llama.cpp aborts the process when it is unhappy
+        for path in write_models(folder, architectures):
+            try:
+                kind, details = pool.submit(verdict, path, device).result()
+            except BrokenProcessPool:
+                kind, details, pool = "CRASHED", "", ProcessPoolExecutor(1)
+            counts[kind] += 1
+            print(f"{path.stem:28}{kind:16}{details}", flush=True)
+    print(json.dumps(counts))
+    return bool(counts["WRONG"] or counts["CRASHED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
