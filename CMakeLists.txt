@@ -8,8 +8,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_library(core STATIC cpp/core/ggml.cpp cpp/core/log.cpp cpp/core/operand.cpp cpp/core/sample.cpp
-  cpp/core/tap.cpp cpp/core/term.cpp)
+add_library(core STATIC cpp/core/ggml.cpp cpp/core/inspection.cpp cpp/core/log.cpp cpp/core/operand.cpp
+  cpp/core/sample.cpp cpp/core/tap.cpp cpp/core/term.cpp)
 target_include_directories(core PUBLIC cpp)
 if(NOT MSVC)
   target_compile_options(core PUBLIC -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${GGSTEER_WERROR}>:-Werror>)
@@ -25,6 +25,16 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_tap NB_SUPPRESS_WARNINGS cpp/bindings.cpp)
   target_link_libraries(_tap PRIVATE core)
+
+  # Its llama.cpp symbols stay open until Python has loaded llama-cpp-python's own libraries.
+  include(cmake/llama_headers.cmake)
+  nanobind_add_module(_bridge NB_SUPPRESS_WARNINGS cpp/bridge_bindings.cpp)
+  target_include_directories(_bridge PRIVATE cpp)
+  target_include_directories(_bridge SYSTEM PRIVATE
+    ${LLAMA_CPP_SOURCE}/common ${LLAMA_CPP_SOURCE}/include ${LLAMA_CPP_SOURCE}/ggml/include)
+  target_compile_options(_bridge PRIVATE $<TARGET_PROPERTY:core,INTERFACE_COMPILE_OPTIONS>)
+  target_link_options(_bridge PRIVATE $<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>)
+
   install(DIRECTORY vectors/ DESTINATION ggsteer_vectors FILES_MATCHING PATTERN "*.toml" PATTERN "*.tsv" PATTERN "*.gguf")
-  install(TARGETS _tap LIBRARY DESTINATION ggsteer/backends/llama)
+  install(TARGETS _tap _bridge LIBRARY DESTINATION ggsteer/backends/llama)
 endif()

@@ -32,9 +32,10 @@ test-core: setup
 	$(BIN)/cmake --build build/core --parallel 2
 	build/core/core_tests "$(LIBLLAMA)"
 
-# The gradient on every one of llama.cpp's random models.
+# Steering and the gradient on every one of llama.cpp's random models.
 test-architectures: peers
-	$(BIN)/python tests/support/architectures.py
+	$(BIN)/python tests/support/architectures.py steering
+	$(BIN)/python tests/support/architectures.py gradient
 
 FROM ?= wheel
 test-install: setup
@@ -66,7 +67,7 @@ $(LLAMA_CPP_STAMP):
 	$(PIP) build/wheels/$(subst llama-cpp-python==,llama_cpp_python-,$(LLAMA_CPP))-*.whl
 	touch $@
 
-.venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* vectors/*.toml vectors/*/*.gguf vectors/probes/*.tsv vectors/probes/*/*.gguf)
+.venv/.installed: $(LLAMA_CPP_STAMP) pyproject.toml constraints.txt CMakeLists.txt $(wildcard cpp/*.cpp cpp/core/* cpp/bridge/* cmake/* vectors/*.toml vectors/*/*.gguf vectors/probes/*.tsv vectors/probes/*/*.gguf)
 	$(PIP) --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.GGSTEER_WERROR=$(or $(WERROR),OFF) -e ".[train,bench,serve,dev]"
 	touch $@
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 lazy import repeng
 
+from ggsteer.backends.tokenizer import Tokenizer
 from ggsteer.contrast.examples import Examples
-from ggsteer.core.tokenizer import Tokenizer
 from ggsteer.evaluation.statistics import Estimate
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

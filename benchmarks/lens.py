@@ -10,7 +10,7 @@ from ggsteer import Lens, Rule, Vector
 from ggsteer.contrast.datasets import load_examples
 from ggsteer.contrast.scores import auroc
 from ggsteer.core.probabilities import divergence
-from ggsteer.core.tokenizer import Tokens
+from ggsteer.core.prompts import Tokens
 from ggsteer.interpret.lenses.fitting import lens_divergence
 from ggsteer.interpret.unembedding import Unembedding
 from ggsteer.store import cache

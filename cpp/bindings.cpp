@@ -89,14 +89,20 @@ NB_MODULE(_tap, m) {
 
     nb::class_<Block>(m, "Block")
         .def_ro("nodes", &Block::nodes)
-        .def_ro("rows", &Block::rows)
         .def_ro("adds_vector", &Block::adds_vector);
+
+    m.attr("MARK") = mark;
+    nb::class_<Layout>(m, "Layout")
+        .def_ro("blocks", &Layout::blocks)
+        .def_ro("streams", &Layout::streams)
+        .def_ro("keeps_rows", &Layout::keeps_rows)
+        .def_ro("selects_outputs", &Layout::selects_outputs);
 
     nb::class_<Tap>(m, "Tap")
         .def(nb::init<const Ggml&, size_t, size_t>(), "ggml"_a, "blocks"_a, "width"_a, nb::keep_alive<1, 2>())
         .def_prop_ro("callback", [](const Tap&) { return reinterpret_cast<uintptr_t>(&Tap::callback); })
         .def_prop_ro("address", [](const Tap& tap) { return reinterpret_cast<uintptr_t>(&tap); })
-        .def_prop_ro("blocks", &Tap::blocks, nb::rv_policy::copy)
+        .def_prop_ro("layout", &Tap::layout, nb::rv_policy::copy)
         .def_prop_rw("add_in_graph", &Tap::adds_in_graph, &Tap::add_in_graph)
         .def_ro("bytes_fetched", &Tap::bytes_fetched)
         .def("begin_inspection", &Tap::begin_inspection)

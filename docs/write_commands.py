@@ -62,11 +62,9 @@ def _leaves(command: ArgumentParser) -> Iterator[ArgumentParser]:
 def _rows(command: ArgumentParser, actions: Iterable[Action]) -> list[str]:
     formatter = command.formatter_class(command.prog)
     formatter._set_color(False)
-    return [
-        f"| `{formatter._format_action_invocation(action).replace('|', r'\|')}` | {_plain(formatter._expand_help(action))} |"
-        for action in actions
-        if not isinstance(action, _HelpAction)
-    ]
+    shown = [action for action in actions if not isinstance(action, _HelpAction)]
+    cells = ((formatter._format_action_invocation(each), formatter._expand_help(each)) for each in shown)
+    return [f"| `{flags}` | {_plain(meaning)} |" for flags, meaning in cells]
 
 
 def _table(rows: Iterable[str]) -> str:

@@ -82,6 +82,15 @@ def few_checks(monkeypatch):
 @pytest.fixture(scope="session")
 def worker():
     """The address of an RPC worker on this machine: a real device whose tensors are not host memory."""
+    yield from _worker()
+
+
+@pytest.fixture
+def second_worker():
+    yield from _worker()
+
+
+def _worker():
     if not llama_cpp.llama_supports_rpc():
         assert not os.environ.get("CI"), "CI must build llama.cpp with RPC"
         pytest.skip("llama.cpp was built without RPC")

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import ggsteer
 from common import DATA
 from ggsteer import Error, Lens, Probe, Sae, Vector
-from ggsteer.backends.llama.generation.grammar import Grammar
 from ggsteer.contrast.datasets import load_columns, load_examples, load_texts, load_word_pairs
 from ggsteer.library import recipes
 from tiny import random_vector
@@ -112,7 +111,7 @@ def test_json_data_sets(folder, content):
 )
 def test_json_schemas(llama, schema):
     with refusing_clearly():
-        Grammar(llama.weights, schema)
+        llama.complete("a", json_schema=schema, max_tokens=2)
 
 
 @given(spliced(['sentence = "a"\n', "against", "questions", "answers", "judge", " = ", *'[]{},"\n.', "1", "true"]))

@@ -67,7 +67,12 @@ def convert(folder: Path, output: Path, name: str, check: Callable[[Path], None]
         with ExitStack() as stack:
             files = [stack.enter_context(safe_open(shard, "np")) for shard in shards]
             writer = gguf.GGUFWriter(None, config["model_type"])
-            writer.add_name(name)
+            sampling = {
+                key: value
+                for key, value in vars(gguf.Metadata.load(model_path=folder)).items()
+                if key.startswith("sampling_")
+            }
+            gguf.Metadata(name=name, **sampling).set_gguf_meta_model(writer)
             writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
             add_vocabulary(writer, folder, config["vocab_size"])
             write_streaming(output, writer, _declare_tensors(writer, config, files), check)

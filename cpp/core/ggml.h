@@ -35,8 +35,10 @@ public:
     TensorContext* (*init)(InitParams);
     void (*free)(TensorContext*);
     Tensor* (*new_tensor_2d)(TensorContext*, int type, int64_t width, int64_t rows);
+    Tensor* (*new_tensor_3d)(TensorContext*, int type, int64_t width, int64_t rows, int64_t planes);
     Tensor* (*add)(TensorContext*, Tensor*, Tensor*);
     const char* (*name)(const Tensor*);
+    Tensor* (*set_name)(Tensor*, const char*);
     const char* (*op)(const Tensor*);
     int64_t (*rows)(const Tensor*);
     size_t (*bytes)(const Tensor*);
@@ -52,13 +54,16 @@ public:
     void* (*buffer_base)(Buffer*);
     bool (*buffer_is_host)(Buffer*);
 
-    // ggml has no accessors for these two fields; their offsets are found at start-up.
+    // ggml has no accessors for these fields; their offsets are found at start-up.
+    Tensor* first_operand(Tensor* node) const;
     Tensor*& second_operand(Tensor* node) const;
     Buffer* buffer(Tensor* tensor) const;
+    size_t extent(Tensor* tensor, size_t axis) const;
 
 private:
     size_t second_operand_offset_ = 0;
     size_t buffer_offset_ = 0;
+    size_t extents_offset_ = 0;
 };
 
 }  // namespace ggsteer

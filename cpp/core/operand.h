@@ -1,7 +1,9 @@
-// A [width, rows] tensor on a block's device that stands in for llama.cpp's one-row control vector.
+// A tensor with a row for each token, on a block's device, that stands in for llama.cpp's one-row control vector.
 #pragma once
 
 #include <span>
+#include <string>
+#include <utility>
 
 #include "core/ggml.h"
 
@@ -9,11 +11,12 @@ namespace ggsteer {
 
 class Operand {
 public:
-    Operand(const Ggml& ggml, BufferType* type) : ggml_(ggml), type_(type) {}
+    Operand(const Ggml& ggml, BufferType* type, std::string name) : ggml_(ggml), type_(type), name_(std::move(name)) {}
     Operand(const Operand&) = delete;
     ~Operand();
 
-    void upload(std::span<const float> values, size_t width);
+    // As [width, rows, the rest].
+    void upload(std::span<const float> values, size_t width, size_t rows);
 
     // The address never changes, because a graph that llama.cpp reuses still points here.
     Tensor* tensor() const { return tensor_; }
@@ -24,6 +27,7 @@ public:
 private:
     const Ggml& ggml_;
     BufferType* type_;
+    std::string name_;
     Buffer* buffer_ = nullptr;
     size_t capacity_ = 0;
     Tensor* tensor_ = nullptr;

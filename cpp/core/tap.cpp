@@ -1,8 +1,6 @@
 #include "core/tap.h"
 
 #include <algorithm>
-#include <charconv>
-#include <cstring>
 #include <limits>
 #include <numeric>
 #include <stdexcept>
@@ -11,16 +9,6 @@
 namespace ggsteer {
 namespace {
 
-// N for a node named exactly "l_out-N".
-std::optional<size_t> block_named(const char* name) {
-    constexpr std::string_view prefix = "l_out-";
-    if (name[0] != prefix[0] || std::strncmp(name, prefix.data(), prefix.size()) != 0) return {};
-    const char* end = name + std::strlen(name);
-    size_t block = 0;
-    const auto parsed = std::from_chars(name + prefix.size(), end, block);
-    return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(block) : std::nullopt;
-}
-
 void require(bool holds, const char* fault) {
     if (!holds) throw std::invalid_argument(fault);
 }
@@ -28,7 +16,7 @@ void require(bool holds, const char* fault) {
 }  // namespace
 
 Tap::Tap(const Ggml& ggml, size_t blocks, size_t width)
-    : ggml_(ggml), width_(width), blocks_(blocks), operands_(blocks), work_(blocks) {}
+    : ggml_(ggml), width_(width), layout_{std::vector<Block>(blocks)}, operands_(blocks), work_(blocks) {}
 
 bool Tap::callback(Tensor* node, bool asking, void* user) noexcept {
     Tap& tap = *static_cast<Tap*>(user);
@@ -42,7 +30,7 @@ bool Tap::callback(Tensor* node, bool asking, void* user) noexcept {
 
 void Tap::begin_inspection() {
     begin({}, {}, {});
-    std::fill(blocks_.begin(), blocks_.end(), Block{});
+    layout_ = Layout{std::vector<Block>(blocks_.size())};
     inspecting_ = true;
 }
 
@@ -119,7 +107,8 @@ void Tap::end() {
     collection_ = {};
     if (!fault_.empty()) throw std::runtime_error(std::exchange(fault_, {}));
     for (size_t block = 0; block < work_.size(); ++block) {
-        if (work_[block].needed && work_[block].nodes_seen == 0 && !stopped_) {
+        const Work& work = work_[block];
+        if (work.needed && !stopped_ && (work.visit ? work.nodes_seen == 0 : !work.added)) {
             throw std::runtime_error("its graph does not show the output of block " + std::to_string(block));
         }
     }
@@ -127,23 +116,18 @@ void Tap::end() {
 
 bool Tap::ask(Tensor* node) {
     if (stopped_) return true;  // so that visit() can skip the rest of this split too
+    if (inspecting_) return inspect(ggml_, node, width_, layout_), false;
     // A node's name is on a cache line that nothing else reads, so most nodes are ruled out by their operation.
-    const char* op = ggml_.op(node);
-    if (!inspecting_ && std::ranges::find(output_ops_, op) == output_ops_.end()) return false;
-    const auto block = block_named(ggml_.name(node));
-    if (!block || *block >= blocks_.size()) return false;
-    Block& known = blocks_[*block];
-    if (inspecting_) {
-        if (std::ranges::find(output_ops_, op) == output_ops_.end()) output_ops_.push_back(op);
-        if (known.nodes++ == 0) known.rows = static_cast<size_t>(ggml_.rows(node));
-        known.adds_vector = std::strcmp(op, "ADD") == 0 && ggml_.rows(node) > 1 &&
-                            ggml_.bytes(ggml_.second_operand(node)) == width_ * sizeof(float);
-        return false;
-    }
-    if (++work_[*block].nodes_seen < known.nodes || ggml_.rows(node) == 0) return false;
-    if (known.adds_vector) point_at_operand(node, *block);
-    asked_block_ = *block;
-    return work_[*block].visit;
+    if (std::ranges::find(layout_.operations, ggml_.op(node)) == layout_.operations.end()) return false;
+    const auto [block, adds_vector, may_be_output] = layout_.role_of(ggml_, node);
+    if (!adds_vector && !may_be_output) return false;
+    Work& work = work_[block];
+    const bool is_output = may_be_output && ++work.nodes_seen >= blocks_[block].nodes;
+    work.added |= adds_vector;
+    if (ggml_.rows(node) == 0) return false;
+    if (adds_vector) point_at_operand(node, block);
+    asked_block_ = block;
+    return is_output && work.visit;
 }
 
 // Plain additions ride on llama.cpp's own control-vector node: no split of the graph, no copy of its rows.
@@ -153,7 +137,7 @@ void Tap::point_at_operand(Tensor* node, size_t block) {
     BufferType* type = ggml_.buffer_type(ggml_.buffer(current));
     auto operand = std::find_if(operands.begin(), operands.end(), [&](const Operand& o) { return o.type() == type; });
     if (!work_[block].needed && (operand == operands.end() || operand->tensor() != current)) return;
-    if (operand == operands.end()) operand = operands.emplace(operands.end(), ggml_, type);
+    if (operand == operands.end()) operand = operands.emplace(operands.end(), ggml_, type, vector_name(block));
     if (operand->version != version_) {
         static const std::vector<size_t> first_row = {0};
         const auto& rows = uniform_ ? first_row : rows_of(node, block);
@@ -164,17 +148,17 @@ void Tap::point_at_operand(Tensor* node, size_t block) {
                 add_scaled(std::span(scratch_).subspan(i * width_, width_), strength, term->edits[block].direction);
             }
         }
-        operand->upload(scratch_, width_);
+        operand->upload(scratch_, width_, uniform_ || layout_.streams_inside ? 1 : ggml_.extent(node, 1));
         operand->version = version_;
     }
     current = operand->tensor();
 }
 
 const std::vector<size_t>& Tap::rows_of(Tensor* node, size_t block) const {
-    const auto count = static_cast<size_t>(ggml_.rows(node));
-    if (ggml_.is_contiguous(node) && ggml_.bytes(node) == count * width_ * sizeof(float)) {
-        if (count == all_rows_.size()) return all_rows_;
-        if (count == output_rows_.size() && block + 1 == blocks_.size()) return output_rows_;
+    const auto total = static_cast<size_t>(ggml_.rows(node));
+    if (ggml_.is_contiguous(node) && ggml_.bytes(node) == total * width_ * sizeof(float)) {
+        if (total == all_rows_.size() * layout_.streams) return all_rows_;
+        if (total == output_rows_.size() * layout_.streams) return output_rows_;
     }
     throw std::runtime_error("the output of its block " + std::to_string(block) + " is not one row for each token");
 }
@@ -185,20 +169,42 @@ bool Tap::visit(Tensor* node) {
     const Work& work = work_[block];
     const auto& rows = rows_of(node, block);
     const bool on_host = ggml_.buffer_is_host(ggml_.buffer(node));
-    if (!on_host) scratch_.resize(rows.size() * width_);
-    const std::span values(on_host ? static_cast<float*>(ggml_.data(node)) : scratch_.data(), rows.size() * width_);
+    const size_t size = rows.size() * layout_.streams * width_;
+    if (!on_host) scratch_.resize(size);
+    const std::span values(on_host ? static_cast<float*>(ggml_.data(node)) : scratch_.data(), size);
     if (!on_host) {
         ggml_.tensor_get(node, values.data(), 0, values.size_bytes());
         bytes_fetched += values.size_bytes();
     }
-    for (size_t i = 0; i < rows.size(); ++i) edit_row(block, rows[i], values.subspan(i * width_, width_));
-    if (work.collected_as >= 0) {
-        require(rows.size() == all_rows_.size(), "collecting from the last block needs every row as an output");
-        gather(static_cast<size_t>(work.collected_as), values);
-    }
+    layout_.streams == 1 ? edit_rows(block, rows, values) : edit_streams(block, rows, values);
     if (!on_host && work.edits) ggml_.tensor_set(node, values.data(), 0, values.size_bytes());
     stopped_ = collection_.stop_early && block == std::ranges::max(collection_.blocks);
     return !stopped_;
+}
+
+void Tap::edit_rows(size_t block, const std::vector<size_t>& rows, std::span<float> values) {
+    for (size_t i = 0; i < rows.size(); ++i) edit_row(block, rows[i], values.subspan(i * width_, width_));
+    if (const int place = work_[block].collected_as; place >= 0) {
+        require(rows.size() == all_rows_.size(), "collecting from the last block needs every row as an output");
+        gather(static_cast<size_t>(place), values);
+    }
+}
+
+void Tap::edit_streams(size_t block, const std::vector<size_t>& rows, std::span<float> values) {
+    const size_t streams = layout_.streams;
+    const auto for_each_stream = [&](std::span<float> per_token, auto action) {
+        for (size_t row = 0; row < rows.size() * streams; ++row) {
+            const size_t token = layout_.streams_inside ? row / streams : row % rows.size();
+            action(values.subspan(row * width_, width_), per_token.subspan(token * width_, width_));
+        }
+    };
+    std::vector<float> means(rows.size() * width_);
+    const float share = 1 / static_cast<float>(streams);
+    for_each_stream(means, [&](auto stream, auto mean) { add_scaled(mean, share, stream); });
+    std::vector<float> changes = means;
+    edit_rows(block, rows, changes);
+    add_scaled(changes, -1, means);
+    for_each_stream(changes, [](auto stream, auto change) { add_scaled(stream, 1, change); });
 }
 
 void Tap::edit_row(size_t block, size_t row, std::span<float> values) {

@@ -2,6 +2,7 @@
 //
 // A pass is one physical batch, whose rows reach the graph in the order given: begin(), llama_decode(), end().
 // Each block's output goes through: plain additions, gates, the other edits in order, projections, the collection.
+// Where a model keeps several residual streams, its output is their mean, and an edit moves all of them alike.
 #pragma once
 
 #include <list>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "core/ggml.h"
+#include "core/inspection.h"
 #include "core/operand.h"
 #include "core/term.h"
 
@@ -33,13 +35,6 @@ struct Collection {
     bool stop_early = false;     // skip the deeper blocks, which leaves their cache and the logits undefined
 };
 
-// What the inspection saw of one block.
-struct Block {
-    size_t nodes = 0;          // nodes named as its output; the last of them is the output
-    size_t rows = 0;           // the rows of the first such node
-    bool adds_vector = false;  // llama.cpp adds its control vector there
-};
-
 class Tap {
 public:
     Tap(const Ggml& ggml, size_t blocks, size_t width);
@@ -48,14 +43,14 @@ public:
     // llama.cpp's cb_eval, with the tap as user data. A fault is kept for end() to throw.
     static bool callback(Tensor* node, bool asking, void* tap) noexcept;
 
-    // The next pass, of two or more rows that are all outputs, only looks at the graph and fills blocks().
+    // The next pass, of three rows that are all outputs, only looks at the graph and fills layout().
     void begin_inspection();
-    // One entry in each argument for each row. The last block keeps only the rows that are outputs.
+    // One entry in each argument for each row. The last blocks keep only the rows that are outputs.
     void begin(std::vector<ScaledTerms> terms, std::vector<Projections> projections, const std::vector<bool>& outputs);
     void collect(Collection collection);  // after begin()
     void end();
 
-    const std::vector<Block>& blocks() const { return blocks_; }
+    const Layout& layout() const { return layout_; }
     const std::vector<float>& readings(size_t row) const { return readings_.at(row); }
     const std::vector<bool>& open_gates(size_t row) const { return open_gates_.at(row); }  // by term
 
@@ -68,6 +63,7 @@ public:
 private:
     struct Work {
         size_t nodes_seen = 0;
+        bool added = false;      // its control-vector node has gone by
         bool needed = false;     // something must happen at this block
         bool visit = false;      // and it needs the rows on the host
         bool edits = false;      // which must then go back
@@ -80,13 +76,15 @@ private:
     void plan();
     void point_at_operand(Tensor* node, size_t block);
     void edit_row(size_t block, size_t row, std::span<float> values);
+    void edit_rows(size_t block, const std::vector<size_t>& rows, std::span<float> values);
+    void edit_streams(size_t block, const std::vector<size_t>& rows, std::span<float> values);
     void gather(size_t place, std::span<float> values);
     const std::vector<size_t>& rows_of(Tensor* node, size_t block) const;
 
     const Ggml& ggml_;
     size_t width_;
-    std::vector<Block> blocks_;
-    std::vector<const char*> output_ops_;       // the operations that blocks end with, by ggml's own strings
+    Layout layout_;
+    std::vector<Block>& blocks_ = layout_.blocks;
     std::vector<std::list<Operand>> operands_;  // by block: one for each device that has run it
 
     std::vector<ScaledTerms> terms_;

@@ -57,10 +57,11 @@ std::vector<float> noise(std::mt19937& random, size_t count) {
 }
 
 // As in llama.cpp, every block but the first ends by adding a one-row control vector.
-std::vector<float> forward(const Ggml& ggml, Tap& tap, std::vector<float> values) {
+std::vector<float> forward(const Ggml& ggml, Tap& tap, std::vector<float> values, bool marked = false) {
     TensorContext* constants = ggml.init({1 << 16, nullptr, true});
     Tensor* node = ggml.new_tensor_2d(constants, Ggml::f32, width, static_cast<int64_t>(values.size() / width));
-    Tensor* zero = ggml.new_tensor_2d(constants, Ggml::f32, width, 1);
+    std::vector<Tensor*> vectors(blocks);
+    for (auto& vector : vectors) vector = ggml.new_tensor_2d(constants, Ggml::f32, width, 1);
     auto* buffer = call<Buffer*>("ggml_backend_alloc_ctx_tensors_from_buft", constants, ggml.cpu_buffer_type());
     call<void>("ggml_backend_buffer_clear", buffer, uint8_t{0});
     ggml.tensor_set(node, values.data(), 0, values.size() * sizeof(float));
@@ -68,7 +69,9 @@ std::vector<float> forward(const Ggml& ggml, Tap& tap, std::vector<float> values
     TensorContext* context = ggml.init({1 << 20, nullptr, true});
     for (size_t block = 0; block < blocks; ++block) {
         node = call<Tensor*>("ggml_scale", context, node, 2.0f);
-        if (block > 0) node = ggml.add(context, node, zero);
+        const float marks[] = {mark, mark * static_cast<float>(block)};
+        if (marked) ggml.tensor_set(vectors[block], marks, 0, sizeof marks);
+        if (block > 0) node = ggml.add(context, node, vectors[block]);
         call("ggml_set_name", node, ("l_out-" + std::to_string(block)).c_str());
     }
     void* graph = call("ggml_new_graph", context);
@@ -173,8 +176,8 @@ int main(int count, char** arguments) {
     const Ggml ggml(resolve);
     Tap tap(ggml, blocks, width);
     tap.begin_inspection();
-    forward(ggml, tap, std::vector<float>(2 * width));
-    check(!tap.blocks()[0].adds_vector && tap.blocks()[1].adds_vector,
+    forward(ggml, tap, std::vector<float>(3 * width), true);
+    check(!tap.layout().blocks[0].adds_vector && tap.layout().blocks[1].adds_vector,
           "the inspection finds the control vector's nodes");
     test_sampling_head();
     test_faults(ggml, tap);

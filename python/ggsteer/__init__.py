@@ -4,7 +4,7 @@
 lazy from .api import apply, bake, load, rule
 lazy from .backends.torch.backend import load_checkpoint
 lazy from .core.errors import Error, SteeringWarning
-lazy from .core.replies import Reply, Token
+lazy from .core.replies import Reply, Token, ToolCall
 lazy from .core.steering import Contrast, Gate, Monitor, Reading, Rule, Shift, When
 lazy from .core.vector import Vector
 lazy from .interpret.features.analysis import active_features, differing_features, feature_vector, promoted_words
@@ -41,6 +41,7 @@ __all__ = [
     "SteeringWarning",
     "Stream",
     "Token",
+    "ToolCall",
     "Vector",
     "When",
     "active_features",

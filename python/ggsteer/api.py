@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from .backends.llama import conversion
 from .backends.llama.adapters import Lora
 from .backends.llama.backend import LlamaBackend, check_limits
 from .backends.llama.existing import borrowed_weights, steering_llama
+from .backends.llama.placement import Placement
 from .backends.llama.weights import Weights
 from .core.errors import Error, warn
 from .core.files import file_errors
+from .core.sampling import Reasoning, checked
 from .core.steering import Rule, Shift, Steer, flatten
 from .library import specs
 from .library.lookup import Lookup
@@ -28,29 +30,43 @@ lazy from .backends.torch.hooks import steering_module
 def load(
     source: str | os.PathLike[str] | None = None,
     *,
-    context: int = 4096,
+    file: str | None = None,
+    revision: str | None = None,
+    context: int | None = None,
     threads: int | None = None,
     gpu_layers: int = -1,
     rpc: Sequence[str] = (),
     parallel: int | None = None,
     lora: Lora = (),
+    chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    reasoning: Reasoning | None = None,
+    reasoning_budget: int | None = None,
+    **memory: Any,
 ) -> Model:
-    """Loads a GGUF file, a checkpoint's folder or "user/repo", each with an optional ":QUANT"; or the default model.
+    """Loads a GGUF file, a checkpoint's folder, "user/repo" or a name from `ggsteer models`; or the default model.
 
-    `context` is the tokens that all sequences share (0: as many as the model was trained on). `gpu_layers` is all by
-    default, where the build has a GPU. `rpc` lists workers as "HOST:PORT". `parallel` bounds one batch's sequences.
-    `lora` lists LoRA adapters' files, each alone or paired with its scale.
+    The first three may end in ":QUANT". `file` and `revision` choose within a repository. `lora` lists LoRA adapters'
+    files, each alone or paired with its scale. `chat_template` is Jinja or the name of one of llama.cpp's, and the
+    three options after it are defaults for each reply.
+
+    `context` is the tokens that all sequences share (0: as many as the model was trained on), and `parallel` bounds one
+    batch's sequences. By default, `context` and `gpu_layers` are fitted to the memory of the GPUs, and of the workers
+    that `rpc` lists as "HOST:PORT". `memory` takes llama.cpp's `tensor_split`, `override_tensor`, `n_cpu_moe`,
+    `cache_type_k`, `cache_type_v`, `flash_attn`, `fit_target` and `fit_ctx`.
     """
-    check_limits(context, threads, parallel)
-    found = conversion.find(source)
-    workers = [rpc] if isinstance(rpc, str) else rpc
+    check_limits(threads, parallel)
+    placement = Placement(context, gpu_layers, [rpc] if isinstance(rpc, str) else rpc, **memory)
+    chat = {"reasoning": reasoning, "reasoning_budget": reasoning_budget, "chat_template_kwargs": chat_template_kwargs}
+    chat_options = checked(chat)
+    found = conversion.find(source, file, revision)
     try:
-        weights = Weights.load(found.path, gpu_layers, workers)
+        weights = Weights.load(found.path, placement)
     except Error:
         if not conversion.discard_if_damaged(found.path):
             raise
-        weights = Weights.load(conversion.find(source).path, gpu_layers, workers)
-    model = Model(LlamaBackend(weights, context=context, threads=threads, parallel=parallel), found.checkpoint)
+        weights = Weights.load(conversion.find(source, file, revision).path, placement)
+    model = Model(LlamaBackend(weights, threads, parallel, chat_template, chat_options), found.checkpoint)
     model.adapt(lora)
     return model
 

@@ -9,15 +9,15 @@ from typing import Unpack
 from ggsteer_convert import Array
 
 from .backends.capture import Capture, Receiver
-from .backends.interface import Backend, Branches
+from .backends.interface import Backend, Branches, Request
 from .backends.llama.adapters import Lora
 from .backends.llama.backend import LlamaBackend
 from .backends.llama.generation.replies import Generation, TokenStream
 from .backends.llama.weights import Vocabulary, Weights
-from .core.replies import Reply, Request
+from .core.prompts import Prompt, Tokens
+from .core.replies import Reply
 from .core.sampling import Sampling
 from .core.steering import Contrast, Part, Reading, Rule, Steer, flatten
-from .core.tokenizer import Prompt, Tokens
 from .library import specs
 from .library.lookup import Lookup
 lazy from .backends.differentiable import Differentiable
@@ -49,17 +49,19 @@ class Model(Backend):
         """Answers a text or a list of messages, under an optional `system` prompt.
 
         `steer` is a vector, a rule, a name such as "pirate:0.8", a list of them, or a mapping from them to strengths.
-        `watch` likewise takes probes. `sampling` is such as `max_tokens`, `temperature`, `seed` and `stop`.
+        `watch` likewise takes probes. `sampling` is such as `max_tokens`, `temperature`, `reasoning` and `tools`.
         """
         return self.batch([prompt], [steer], system=system, watch=watch, **sampling)[0]
 
-    def complete(self, text: str, steer: Steer = None, *, watch: Watch = (), **sampling: Unpack[Sampling]) -> Reply:
-        """Continues a text, with no chat template. The other arguments are those of `chat`."""
+    def complete(
+        self, text: str | Tokens, steer: Steer = None, *, watch: Watch = (), **sampling: Unpack[Sampling]
+    ) -> Reply:
+        """Continues a text or its token ids, with no chat template. The other arguments are those of `chat`."""
         return self.batch([text], [steer], raw=True, watch=watch, **sampling)[0]
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Tokens,
         steer: Steer = None,
         *,
         system: str | None = None,
@@ -69,11 +71,13 @@ class Model(Backend):
     ) -> Stream:
         """Like `chat`, or with `raw` like `complete`, but gives the tokens one at a time."""
         request = self.request(prompt, steer, system, raw, self._readings(watch), sampling)
-        return Stream(self.backend, self.backend.job(request), lambda new: self._for_prompt(new, prompt, system, raw))
+        return Stream(
+            self.backend, self.backend.job(request), lambda new: self._for_prompt(new, prompt, system, raw, sampling)
+        )
 
     def batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Tokens],
         steers: Sequence[Steer] | None = None,
         *,
         system: str | None = None,
@@ -87,29 +91,43 @@ class Model(Backend):
         return super().batch(prompts, steers, system=system, raw=raw, watch=self._readings(watch), **sampling)
 
     def request(
-        self, prompt: Prompt, steer: Steer, system: str | None, raw: bool, watch: Sequence[Reading], sampling: Sampling
+        self,
+        prompt: Prompt | Tokens,
+        steer: Steer,
+        system: str | None,
+        raw: bool,
+        watch: Sequence[Reading],
+        sampling: Sampling,
     ) -> Request:
         plain = self.backend.request(prompt, None, system, raw, watch, sampling)  # first, as it fails soonest
-        return replace(plain, steer=self._for_prompt(steer, prompt, system, raw))
+        return replace(plain, steer=self._for_prompt(steer, prompt, system, raw, sampling))
 
     def parts(self, steer: Steer) -> list[Part]:
         """Any steering as a flat list, with its names looked up. A recipe that has no vector yet is trained."""
         return flatten(steer, partial(specs.parse, lookup=Lookup(self.backend)))
 
     def contrast_rules(
-        self, contrast: Contrast, prompt: Prompt, system: str | None = None, raw: bool = False
+        self,
+        contrast: Contrast,
+        prompt: Prompt | Tokens,
+        system: str | None = None,
+        raw: bool = False,
+        sampling: Sampling | None = None,
     ) -> list[Rule]:
         """The rules that a Contrast comes to for this prompt."""
-        return contrast_rules(self.backend, contrast, prompt, system, raw)
+        return contrast_rules(self.backend, contrast, prompt, system, raw, sampling or {})
 
     def close(self) -> None:
         """Frees the model, once the step that another thread may be in has ended."""
         self.backend.close()
 
-    def _for_prompt(self, steer: Steer, prompt: Prompt, system: str | None, raw: bool) -> Steer:
+    def _for_prompt(
+        self, steer: Steer, prompt: Prompt | Tokens, system: str | None, raw: bool, sampling: Sampling
+    ) -> Steer:
         parts = self.parts(steer)
         return [
-            self.contrast_rules(each, prompt, system, raw) if isinstance(each, Contrast) else each for each in parts
+            self.contrast_rules(each, prompt, system, raw, sampling) if isinstance(each, Contrast) else each
+            for each in parts
         ]
 
     def _readings(self, watch: Watch) -> list[Reading]:
@@ -120,9 +138,6 @@ class Model(Backend):
         return f"Model({self.info.name!r}, {self.info.blocks} blocks, width {self.info.width})"
 
     # The rest is the back end's, so that a Model can go wherever one is wanted.
-
-    def encode_prompt(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
-        return self.backend.encode_prompt(prompt, system, raw)
 
     def check_length(self, tokens: int) -> None:
         self.backend.check_length(tokens)

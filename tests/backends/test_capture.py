@@ -124,6 +124,7 @@ def test_deeper_blocks_do_not_run(model):
         llama_cpp.llama_state_seq_get_data(pointer, state, len(state), 0)
         return np.count_nonzero(state)
 
+    filled(None)  # a new context still holds what its inspection wrote
     assert filled([1]) / filled(None) == pytest.approx(2 / tiny.BLOCKS, abs=0.03)
 
 

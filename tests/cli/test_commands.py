@@ -119,7 +119,7 @@ def test_bad_input_gives_one_line(cli, model, vector, tmp_path):
         ([*run, whole, "--steer", "pirat"], "pirate"),
         ([*run, whole, "--steer", "pirate=0.8"], "pirate:0.8"),
         ([*run, whole, "--steer", "Talk like a poet."], "ggsteer train"),
-        ([*run, whole, "--mirostat"], "ggsteer run --help"),
+        ([*run, whole, "--no-such-option"], "ggsteer run --help"),
         ([*run, "someone/model"], "-hf"),
         (["train", vector, "-o", tmp_path / "v.gguf"], "not a sentence"),
         (["train", "Be bold.", "-m", "missing.gguf", "-o", tmp_path / "v.pt"], "saved as .gguf"),
@@ -191,7 +191,7 @@ def test_train_names_its_file_and_replaces_none(cli, model, tmp_path, monkeypatc
     [
         ("llama", []),
         ("experts", ["bake"]),
-        ("gemma3n", ["read", "bake"]),
+        ("gemma3n", ["bake"]),
         ("plamo2", ["steer", "steer in stock llama.cpp", "read", "bake", "train", "lorra"]),
     ],
 )

@@ -13,14 +13,15 @@ import transformers
 
 import ggsteer
 import tiny
-from common import ROOT, SMALL
+from common import LLAMA_CPP, ROOT, SMALL
 from ggsteer import Error
+from ggsteer.backends.llama.generation.sampler import model_defaults
 from ggsteer.backends.llama.tensors import Tensors
 from ggsteer.store import hub
 from reference import hooked
 from tiny import all_logits, distance, random_tokens
 
-OFFICIAL = ROOT / "build" / "source" / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+OFFICIAL = LLAMA_CPP / "convert_hf_to_gguf.py"
 LLAMA_3 = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -79,7 +80,13 @@ def test_conversion_equals_llama_cpps_own(tmp_path, repository):
     for stale in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
         stale.unlink()
     for name in hub.list_files(repository):
-        if name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+        if name in (
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "special_tokens_map.json",
+            "chat_template.jinja",
+            "generation_config.json",
+        ):
             shutil.copy(hub.download(repository, name), folder)
     command = [sys.executable, OFFICIAL, folder, "--outtype", "f16", "--outfile", tmp_path / "official.gguf"]
     subprocess.run(command, check=True, capture_output=True)
@@ -88,6 +95,7 @@ def test_conversion_equals_llama_cpps_own(tmp_path, repository):
         files = [Tensors([each.weights.path]) for each in (ours, theirs)]
         assert files[0]._places.keys() == files[1]._places.keys()
         assert all(np.array_equal(files[0].read(name), files[1].read(name)) for name in files[0]._places)
+        assert model_defaults(ours.weights) == model_defaults(theirs.weights)
         everything = range(config.vocab_size)
         for aspect in ("piece", "is_control", "ends_reply"):
             assert [*map(getattr(ours.tokenizer, aspect), everything)] == [

@@ -108,8 +108,10 @@ def test_a_site_in_a_folders_name_and_a_cut_file(tmp_path):
 def test_only_one_autoencoder_is_fetched(monkeypatch):
     fetched = []
     names = [path.relative_to(PEERS).as_posix() for path in PEERS.glob("*/*")]
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository: names)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.append(name) or PEERS / name)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository, revision: names)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, revision: fetched.append(name) or PEERS / name
+    )
     assert Sae.load("someone/saes/gated").file.architecture == "gated" and len(fetched) == 2
     with pytest.raises(Error, match=r"Name one of .*jumprelu"):
         Sae.load("someone/saes")

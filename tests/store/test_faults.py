@@ -47,14 +47,16 @@ def test_a_cache_that_cannot_be_written(run, cli, tmp_path):
 
 
 def test_an_interrupted_download(checkpoint, monkeypatch):
-    def download(repository, name):
+    def download(repository, name, revision):
         if name == "model.safetensors" and not interrupted:
             interrupted.append(name)
             raise ConnectionResetError("connection reset")
         return checkpoint / name
 
     interrupted = []
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: [file.name for file in checkpoint.iterdir()])
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda name, revision: [file.name for file in checkpoint.iterdir()]
+    )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(Error, match=r"Cannot fetch someone/flaky.*connection reset"):
         ggsteer.load("someone/flaky")

@@ -7,7 +7,7 @@ import pytest
 import ggsteer
 import tiny
 from ggsteer import Error
-from ggsteer.store.models import choose_gguf
+from ggsteer.store.gguf_names import choose_gguf
 from tiny import all_logits
 
 
@@ -30,8 +30,12 @@ def test_choosing_a_file_in_a_repository():
 def test_split_model_from_a_gguf_repository(tmp_path, monkeypatch, gguf_of):
     tiny.write_gguf(tmp_path / "m-Q8_0.gguf", "llama", split_max_tensors=20)
     fetched = []
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: [path.name for path in tmp_path.iterdir()])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: fetched.append(name) or tmp_path / name)
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda name, revision: [path.name for path in tmp_path.iterdir()]
+    )
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, revision: fetched.append(name) or tmp_path / name
+    )
     with ggsteer.load("someone/tiny-GGUF:q8_0") as split, ggsteer.load(gguf_of("llama")) as whole:
         assert len(fetched) == 3
         assert np.array_equal(all_logits(split, [1, 2]), all_logits(whole, [1, 2]))

@@ -1,4 +1,4 @@
-"""The gradient on llama.cpp's own random models, against stock llama.cpp. Run by itself, it tries every one of them."""
+"""Steering and the gradient on llama.cpp's random models, against stock llama.cpp. Run by itself, it tries them all."""
 
 import ctypes
 import json
@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -20,7 +21,8 @@ import torch
 import ggsteer
 from common import PEERS
 from ggsteer.backends.llama.native import Quiet, function, ggml
-from tiny import distance
+from ggsteer.core.probabilities import log_softmax
+from tiny import all_logits, distance
 
 WRITER = PEERS / "test-llama-archs"
 TOKENS = np.random.default_rng(0).integers(128, size=72).tolist()  # past the sliding windows, and a recurrent chunk
@@ -42,7 +44,8 @@ def write_models(folder, architectures="."):
 class Stock:
     """Through llama.cpp's C API, with no flash attention and a float32 cache, so that it shares little with ours."""
 
-    def __init__(self, path):
+    def __init__(self, path, context=256):
+        self.context = context  # by which some models choose their rope
         ggml()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = 0
@@ -69,7 +72,7 @@ class Stock:
 
         params = llama_cpp.llama_context_default_params()
         params.cb_eval = edit
-        params.n_ctx, params.n_threads, params.n_threads_batch = 256, 1, 1
+        params.n_ctx, params.n_threads, params.n_threads_batch = self.context, 1, 1
         params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.op_offload = False
@@ -126,26 +129,61 @@ def errors(path, device="cpu"):
     return float(max(distance(logits.detach(), expected), distance(together, apart))), float(slope)
 
 
-def verdict(path, device):
+def steering_error(path):
+    """The worst relative error of several ways to steer and read; None if stock llama.cpp ignores a vector."""
+    stock = Stock(path, 512)
+    directions = 0.3 * np.random.default_rng(0).standard_normal(stock.shape, np.float32)
+    directions[0] = 0
+    plain, up, down = (stock.logits(TOKENS, sign * directions) for sign in (0, 1, -1))
+    if np.array_equal(plain, up):
+        return None
+    vector, prompts = ggsteer.Vector(dict(enumerate(directions[1:], 1))), [TOKENS, TOKENS[:40], TOKENS[:9]]
+    exact = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}  # rounding sets some of them adrift
+    with (
+        ggsteer.load(path, threads=1, context=512, parallel=4, **exact) as model,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        found = [distance(all_logits(model, TOKENS, vector), up)]
+        for model.backend.loop.context.tap.add_in_graph in (False, True):
+            model.forget()
+            with model.branches(prompts, [vector, -vector, None]) as mixed:
+                found.append(distance(mixed.logits(), [up[-1], down[39], plain[8]]))
+                mixed.extend([None, TOKENS[40], TOKENS[9]])
+                found.append(distance(mixed.logits()[1:], [down[40], plain[9]]))
+        (first,) = model.complete(TOKENS[:20], vector, temperature=0, max_tokens=1, ignore_end=True, logprobs=0).tokens
+        found.append(abs(first.logprob - log_softmax(up[19])[first.id]) / up[19].std())
+
+        layer = model.native_layers()[-1]
+        alone = model.trace(TOKENS, [layer])[:, 0]
+        moved = model.trace(TOKENS, [layer], vector.only([layer]))[:, 0] - alone
+        found.append(distance(moved, np.broadcast_to(directions[layer], moved.shape)))
+        found.append(distance(model.hidden(prompts, [layer])[:, 0], alone[[-1, 39, 8]]))
+    return float(max(found))
+
+
+def verdict(path, what, device):
     torch.set_num_threads(1)
     try:
-        found = errors(path, device)
+        found = errors(path, device) if what == "gradient" else steering_error(path)
     except ggsteer.Error as fault:
         return "refused", str(fault)
     if found is None:
         return "ignores vectors", ""
+    if what == "steering":
+        return "matches" if found < MOST_LOGIT_ERROR else "WRONG", f"{found:.0e}"
     matches = found[0] < MOST_LOGIT_ERROR and found[1] < MOST_SLOPE_ERROR
     return "matches" if matches else "WRONG", "logits {:.0e}, slope {:.0e}".format(*found)
 
 
-def main(architectures=".", device="cpu"):
+def main(what, architectures=".", device="cpu"):
+    """`what` is "steering" or "gradient"."""
     os.environ["GGML_NO_BACKTRACE"] = "1"
     counts = Counter()
     with tempfile.TemporaryDirectory() as folder:
         pool = ProcessPoolExecutor(1)  # llama.cpp aborts the process when it is unhappy
         for path in write_models(folder, architectures):
             try:
-                kind, details = pool.submit(verdict, path, device).result()
+                kind, details = pool.submit(verdict, path, what, device).result()
             except BrokenProcessPool:
                 kind, details, pool = "CRASHED", "", ProcessPoolExecutor(1)
             counts[kind] += 1

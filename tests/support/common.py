@@ -8,6 +8,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "data"
 PEERS = ROOT / "build" / "peers" / "bin"  # from `make peers`
+LLAMA_CPP = ROOT / "build" / "source" / "vendor" / "llama.cpp"  # likewise
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is a comet?", "How do I wash a window?", "Tell me about Norway.", "Why do we yawn?"]
 

@@ -84,7 +84,7 @@ def llama_config(kind="LlamaConfig", **changes):
     return getattr(transformers, kind)(**{**sizes, **changes})
 
 
-def write_gguf(path, kind, **writer_options):
+def write_gguf(path, kind, fields=None, **writer_options):
     architecture = "llama" if kind in ("experts", "yarn") else kind
     blocks = 22 if kind == "gemma3n" else BLOCKS  # it shares keys and values from block 20 on
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
@@ -123,9 +123,10 @@ def write_gguf(path, kind, **writer_options):
     }
     state_space = {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 4}
     settings |= {"mamba": state_space, "plamo2": {**state_space, "ssm.group_count": 0}}
-    for key, value in settings.get(kind, {}).items():
+    own = {f"{architecture}.{key}": value for key, value in settings.get(kind, {}).items()}
+    for key, value in (own | (fields or {})).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
-        add[type(value)](f"{architecture}.{key}", value)
+        add[type(value)](key, value)
 
     shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output.weight": (VOCABULARY, WIDTH)}
     shapes["token_embd_norm.weight" if kind == "lfm2" else "output_norm.weight"] = (WIDTH,)

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from ggsteer_convert import Array
 
 from ..core.prefix_tree import PrefixTree
+from ..core.prompts import Tokens
 from ..core.steering import Steer
-from ..core.tokenizer import Tokens
 
 MOST_FED_BACK = 512  # tokens, since they must go through the model together
 

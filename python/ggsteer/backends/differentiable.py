@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.errors import Error
 from ..core.model_info import ModelInfo
-from ..core.tokenizer import Tokens
+from ..core.prompts import Tokens
 
 _NO_ADAPTERS = "An adapter is trained on a GGUF model, from `ggsteer.load`."
 

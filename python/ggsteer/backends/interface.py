@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol, Self, Unpack
 
 import numpy as np
@@ -11,11 +13,13 @@ from ggsteer_convert import Array
 
 from ..core.errors import Error
 from ..core.model_info import ModelInfo
-from ..core.replies import Reply, Request
-from ..core.sampling import Sampling, with_defaults
+from ..core.prompts import Prompt, Tokens, are_tokens
+from ..core.replies import Reply
+from ..core.sampling import Sampling, checked
 from ..core.steering import Reading, Steer
-from ..core.tokenizer import Prompt, Tokenizer, Tokens
 from .capture import Capture, Reads, Receiver
+from .tokenizer import Tokenizer
+lazy from .chat import Session
 lazy from .differentiable import Differentiable
 lazy from .llama.adapters import Lora
 lazy from .llama.weights import Weights
@@ -26,6 +30,17 @@ _OVERFLOWED = "The model's activations overflowed or became NaN. If it is steere
 
 def _numbered(text: int) -> str:
     return f"text {text + 1}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one reply needs, checked."""
+
+    tokens: Tokens
+    steer: Steer
+    watch: Sequence[Reading]
+    sampling: Sampling
+    session: Session | None  # which parses a reply in a chat
 
 
 class Branches(Protocol):
@@ -48,14 +63,6 @@ class Backend(ABC):
 
     # Tokenizing
 
-    def encode_prompt(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
-        """A text or a conversation as the tokens of the model's template; with `raw`, a text as it is."""
-        if raw and (system is not None or not isinstance(prompt, str)):
-            raise Error("A raw prompt is one text, with no messages and no system prompt.")
-        tokens = self.tokenizer.encode(str(prompt)) if raw else self.tokenizer.encode_chat(prompt, system)
-        self.check_length(len(tokens))
-        return tokens
-
     def check_length(self, tokens: int) -> None:
         """Raises an `Error` unless a prompt of so many tokens fits the context."""
         if not 0 < tokens <= self.context_length:
@@ -76,15 +83,41 @@ class Backend(ABC):
         raise self._needs_gguf()
 
     def request(
-        self, prompt: Prompt, steer: Steer, system: str | None, raw: bool, watch: Sequence[Reading], sampling: Sampling
+        self,
+        prompt: Prompt | Tokens,
+        steer: Steer,
+        system: str | None,
+        raw: bool,
+        watch: Sequence[Reading],
+        sampling: Sampling,
     ) -> Request:
-        """The arguments of one reply, checked, as `generate` takes them."""
-        options = with_defaults(sampling)
-        return Request(self.encode_prompt(prompt, system, raw), steer, watch, options)
+        """The arguments of one reply, as `generate` takes them. Token ids, or with `raw` a text, get no template."""
+        options, session = checked({**self.tokenizer.chat_options, **checked(sampling)}), None
+        variables = (each.get("chat_template_kwargs", {}).items() for each in (self.tokenizer.chat_options, options))
+        options["chat_template_kwargs"] = dict(chain(*variables))
+        if not raw and not are_tokens(prompt):
+            prompt, session = self.tokenizer.session(prompt, system, options)
+        elif system is not None or options.get("tools") or not (isinstance(prompt, str) or are_tokens(prompt)):
+            raise Error("A raw prompt is one text or its token ids, with no messages, system prompt or tools.")
+        tokens = self.tokenizer.encode(prompt)
+        self.check_length(len(tokens))
+        return Request(tokens, steer, watch, options, session)
+
+    def answers(
+        self,
+        prompts: Sequence[Prompt],
+        steer: Steer = None,
+        system: str | None = None,
+        watch: Sequence[Reading] = (),
+        **sampling: Unpack[Sampling],
+    ) -> list[Reply]:
+        """Replies that begin at the answer, with no thought before it, as training and judging want them."""
+        tokens = [self.tokenizer.encode_chat(prompt, system) for prompt in prompts]
+        return self.batch(tokens, [steer], watch=watch, **sampling)
 
     def batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Tokens],
         steers: Sequence[Steer] | None = None,
         *,
         system: str | None = None,
@@ -164,11 +197,12 @@ class Backend(ABC):
         """How many layers of so many sums `capture_by_layer` takes in one run."""
         return max(1, _MOST_BYTES // (4 * targets * self.info.width))
 
-    def hidden(self, texts: Sequence[str], layers: Iterable[int] | None = None) -> Array:
-        """The activations of each text's last token, at `layers` or at all: float32 [texts, layers, width]."""
+    def hidden(self, texts: Sequence[str | Tokens], layers: Iterable[int] | None = None) -> Array:
+        """For each text or list of token ids, its last token's activations: float32 [texts, layers, width]."""
         if isinstance(texts, str):
             raise Error("`hidden` takes a list of texts, not one text.")
-        tokens = self.tokenizer.encode_many(texts)
+        plain = iter(self.tokenizer.encode_many([text for text in texts if isinstance(text, str)]))
+        tokens = [next(plain) if isinstance(text, str) else self.tokenizer.encode(text) for text in texts]
         each = np.arange(len(tokens))
         return self.capture(tokens, Reads.of(each, np.array([len(t) - 1 for t in tokens], np.intp), each), layers)
 
@@ -240,8 +274,14 @@ class Backend(ABC):
 
     @property
     def stamp(self) -> tuple[object, ...]:
-        """Equal for as long as the model gives the same replies: its file, its context and its adapters."""
-        return self.weights.files.stamp, self.context_length, *self.adapter_stamps
+        """Equal for as long as the model gives the same replies: its file, context, template and adapters."""
+        return (
+            self.weights.files.stamp,
+            self.context_length,
+            self.tokenizer.template,
+            self.tokenizer.chat_options,
+            *self.adapter_stamps,
+        )
 
     @property
     def adapter_stamps(self) -> tuple[object, ...]:

@@ -10,20 +10,20 @@ from argparse import ArgumentParser, Namespace
 from ..core.files import replacing
 from ..core.progress import note
 from ..library import specs
-from . import options
+from . import model_options, options
 lazy from ..api import bake
 
 
 def add_options(parser: ArgumentParser) -> None:
     options.add_steering(parser, required=True, known="layers=A-B, layer=N")
     options.add_output(parser, "where to write the model; a Modelfile goes beside it")
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
     output = arguments.output
     options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), kind="model")
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         bake(model, options.rules(arguments, model), output)
     modelfile = output.with_name(f"{output.stem}.Modelfile")
     if not modelfile.exists():  # one that is there may have been edited, and points at the same name

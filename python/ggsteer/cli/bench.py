@@ -17,9 +17,9 @@ from ..core.progress import note
 from ..core.vector import Vector
 from ..library import recipes
 from ..library.lookup import Lookup, is_in_library
-from ..store.hub import DEFAULT_MODEL
+from ..store import installed, models
 from ..store.models import split_quantization
-from . import options
+from . import model_options, options
 from .output import add_json, show, show_json, show_table
 lazy from ..backends.llama import conversion
 lazy from ..evaluation import bench, judges, report
@@ -61,7 +61,7 @@ def add_options(parser: ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write an HTML report")
     add_json(parser)
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> None:
     prompts = _prompts(arguments.prompts or (recipe.prompts if recipe else "general"))[: arguments.limit]
     strengths = [finite(strength, "A strength") for strength in arguments.strengths]
 
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         lora = model.weights.adapters.chosen
         vector = Lookup(model).vector(source) if source else Vector({1: [0.0] * model.info.width})
         if vector.metadata.operator:
@@ -92,16 +92,21 @@ def run(arguments: Namespace) -> None:
         own = model.weights.quantization
         makes_others = model.checkpoint is not None or own in conversion.UNQUANTIZED
     wanted = _ALL if arguments.quants == "all" else (arguments.quants or ("F16," * makes_others + own)).split(",")
-    name = split_quantization(str(options.model_source(arguments) or DEFAULT_MODEL))[0]
+    named = str(model_options.model_source(arguments) or models.default())
+    is_one_file = arguments.hf_file or installed.find(named)
+    name = model.weights.path if is_one_file else split_quantization(named)[0]
+    revision = None if is_one_file else arguments.hf_revision
     paths = {}
     for each in map(str.strip, wanted):
         if each.lower().endswith(".gguf"):
             paths[each] = user_path(each)
             check_gguf_magic(paths[each], "a model")  # now, rather than after the others have been measured
         else:
-            paths[each.upper()] = model.weights.path if each.upper() == own else conversion.find(f"{name}:{each}").path
+            paths[each.upper()] = (
+                model.weights.path if each.upper() == own else conversion.find(f"{name}:{each}", revision=revision).path
+            )
     setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora)
-    results = bench.bench(setup, list(paths), lambda each: options.load_model(arguments, paths[each]))
+    results = bench.bench(setup, list(paths), lambda each: model_options.load_model(arguments, paths[each]))
 
     if arguments.output:
         with replacing(arguments.output) as partial:

@@ -15,8 +15,9 @@ lazy from prompt_toolkit import PromptSession
 lazy from prompt_toolkit.key_binding import KeyBindings
 
 from ..core.errors import Error
+from ..core.sampling import USUAL_ANSWER
 from ..library import specs
-from . import options, watching
+from . import model_options, options, watching
 from .output import say, show
 lazy from ..model import Model
 
@@ -33,7 +34,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         model.tokenizer.render("")  # fails now if there is no chat template
         chat = _Chat(model, arguments)
         if sys.stdin.isatty():
@@ -92,8 +93,8 @@ class _Chat:
             self._messages = []
             say("The conversation is forgotten.")
         elif command == "/regen" and self._messages:
-            if self._sampling["seed"] is not None:
-                self._sampling["seed"] += 1
+            if (seed := self._sampling.get("seed")) is not None:
+                self._sampling["seed"] = seed + 1
             self._answer(self._messages[:-1])
         elif command == "/regen":
             raise Error("There is no answer to write again.")
@@ -123,18 +124,18 @@ class _Chat:
                 self._watcher.show(stream)
             finally:
                 show("\n" if sys.stdout.isatty() else "")
-                self._messages = [*messages, {"role": "assistant", "content": stream.reply.text}]
+                self._messages = [*messages, stream.reply.message]
         self._watcher.report(stream)
         if stream.reply.finish == "length":
             say("(The answer was cut at the limit of -n or -c.)")
 
     def _fitting(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         """Forgets the oldest turns once the context is nearly full: enough of them that the next turns stay cached."""
-        context = self._model.context_length
-        room = context - min(self._sampling["max_tokens"] or context, context // 4)
+        context, tokenizer = self._model.context_length, self._model.tokenizer
+        room = context - min(self._sampling.get("max_tokens", USUAL_ANSWER) or context, context // 4)
 
         def length(start: int) -> int:
-            return len(self._model.tokenizer.encode_chat(messages[start:], self._system))
+            return len(tokenizer.encode(tokenizer.session(messages[start:], self._system, self._sampling)[0]))
 
         if len(messages) == 1 or length(0) <= room or length(-1) > context:
             return messages

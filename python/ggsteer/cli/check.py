@@ -7,7 +7,7 @@ ggsteer check -hf user/repo:Q4_K_M --device cpu --json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from . import options
+from . import model_options
 from .output import add_json, show, show_json
 lazy from ..evaluation.checkup import check
 
@@ -15,11 +15,11 @@ lazy from ..evaluation.checkup import check
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="PyTorch's, to train on: cpu, cuda or mps")
     add_json(parser)
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         info, weights = model.info, model.weights
         if arguments.json:
             described = {"model": info.name, "architecture": info.architecture, "quantization": weights.quantization}

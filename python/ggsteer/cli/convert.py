@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..core.vector import Vector
 from ..library.lookup import Lookup, dials_named, is_in_library
-from . import options
+from . import model_options, options
 lazy from ..training.calibration import calibrate
 
 
@@ -24,16 +24,16 @@ def add_options(parser: ArgumentParser) -> None:
         help="where the file does not say: the block, from 0, that its first direction follows",
     )
     parser.add_argument("--calibrate", action="store_true", help="also choose its layers and scale for the model")
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.input, arguments.model)
-    if len(dials := dials_named(arguments.input)) == 1 and not options.model_source(arguments):
+    if len(dials := dials_named(arguments.input)) == 1 and not model_options.model_source(arguments):
         arguments.input = str(dials[0])
     is_name = is_in_library(arguments.input) or dials_named(arguments.input)
-    needs_model = arguments.calibrate or options.model_source(arguments) or is_name
-    model = options.load_model(arguments) if needs_model else None
+    needs_model = arguments.calibrate or model_options.model_source(arguments) or is_name
+    model = model_options.load_model(arguments) if needs_model else None
     vector = (Lookup(model).vector if model else Vector.load)(arguments.input, arguments.layer)
     if model:
         model.info.check(vector)

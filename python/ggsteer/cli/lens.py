@@ -10,7 +10,7 @@ from ..contrast.datasets import load_texts
 from ..core.errors import Error
 from ..core.progress import note
 from ..interpret.pictures import check_picture, save_grids, visible
-from . import options, watching
+from . import model_options, options, watching
 from .commands import add_actions
 from .output import add_json, show_json, show_table
 lazy from ..interpret.lenses.fitting import fit_lens
@@ -47,7 +47,7 @@ def add_options(parser: ArgumentParser) -> None:
         action.add_argument("--lens", type=Path, metavar="FILE", help="a tuned lens; the logit lens by default")
     for action in (show, fit, detect):
         add_json(action)
-        options.add_model(action)
+        model_options.add_model(action)
 
 
 def _lens(arguments: Namespace) -> Lens:
@@ -63,7 +63,7 @@ def _show(arguments: Namespace) -> None:
     if arguments.output:
         check_picture(arguments.output, page=True)
     text, lens = options.prompt(arguments), _lens(arguments)
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         tokens = options.text_tokens(arguments, model, text)
         view = look(model, tokens, lens, options.rules(arguments, model), last=arguments.last)
     if arguments.output:
@@ -93,7 +93,7 @@ def _fit(arguments: Namespace) -> None:
     """
     options.check_output(arguments.output, arguments.data, arguments.model, kind="lens")
     texts = load_texts(arguments.data, arguments.text_column) if arguments.data else None
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         plain = texts and list(map(model.tokenizer.as_prompt, texts))
         fit = fit_lens(model, plain, tokens=arguments.tokens, seed=arguments.seed)
     fit.lens.save(arguments.output)
@@ -125,7 +125,7 @@ def _detect(arguments: Namespace) -> None:
         raise Error("Give the prompts to check with -p or with --check, not both.")
     ordinary = load_texts(arguments.data, arguments.text_column)
     prompts = load_texts(arguments.check, arguments.text_column) if arguments.check else [options.prompt(arguments)]
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         settings = {"false_alarms": arguments.false_alarms, "raw": arguments.raw}
         scores = InjectionDetector(model, ordinary, _lens(arguments), **settings).scores(prompts).tolist()
     results = [{"prompt": p, "score": score, "flagged": score > 1} for p, score in zip(prompts, scores, strict=True)]

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 
 from ..core.progress import note
 from ..core.vector import parse_layers
-from . import options
+from . import model_options, options
 lazy from ..training.lorra import train_lorra
 
 
@@ -22,13 +22,13 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="2 takes twice as long, 0.5 half")
     options.add_seed(parser)
     parser.add_argument("--device", help="PyTorch's: cpu, cuda, mps or auto")
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
     options.check_output(arguments.output, arguments.model, kind="adapter")
     layers = parse_layers(arguments.layers) if arguments.layers else None
     settings = {name: getattr(arguments, name) for name in ("strength", "rank", "effort", "seed", "device")}
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         train_lorra(model, arguments.sentence, arguments.against, layers=layers, **settings).save(arguments.output)
     note(f"Wrote {arguments.output}. Run it with --lora, here or in llama.cpp.")

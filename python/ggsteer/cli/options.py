@@ -1,29 +1,25 @@
 """Options that several commands share, and what they turn into."""
 
 import os
-import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
-from threading import Thread, Timer
-from typing import Any
+from threading import Timer
 
-from ggsteer_convert.files import gguf_kind, user_path
+from ggsteer_convert.files import gguf_kind
 
 from ..contrast.tables import SIZE_LIMIT, read_text
 from ..core.errors import Error
 from ..core.files import check_spares_models, check_writable
 from ..core.progress import note
-from ..core.sampling import DEFAULTS, Sampling, with_defaults
+from ..core.prompts import Tokens
+from ..core.sampling import NUMBERS, USUAL_ANSWER, Sampling, checked
 from ..core.steering import Contrast, Part
-from ..core.tokenizer import Tokens
 from ..core.vector import Vector, check_vector_name, spell_layers
 from ..library import specs
 from ..library.lookup import is_file
-from ..store.hub import is_repository
-lazy from ..api import load
+from .model_options import add_model, json_object
 lazy from ..model import Model
 
 _SMALL_KINDS = {
@@ -33,65 +29,6 @@ _SMALL_KINDS = {
     "lens": "lens",
     "adapter": "adapter",
 }
-_SAMPLING_FLAGS = {
-    "max_tokens": (["-n", "--n-predict", "--max-tokens"], int, "the most tokens in a reply; -1: no limit"),
-    "temperature": (["--temp", "--temperature"], float, "0 takes the likeliest token"),
-    "top_k": (["--top-k"], int, "keep the N likeliest tokens; 0: all"),
-    "top_p": (["--top-p"], float, "keep the likeliest tokens up to this share; 1: all"),
-    "min_p": (["--min-p"], float, "drop tokens below this share of the likeliest; 0: none"),
-    "repeat_penalty": (["--repeat-penalty"], float, "divides the logits of recent tokens; 1: off"),
-    "frequency_penalty": (["--frequency-penalty"], float, "lowers a token for each recent use"),
-    "presence_penalty": (["--presence-penalty"], float, "lowers a token that was used recently"),
-    "seed": (["-s", "--seed"], int, "makes sampling repeatable; -1: random"),
-}
-
-
-def add_model(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("model (SmolLM2-360M-Instruct at Q4_0 unless you name one)")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument("-m", "--model", type=Path, metavar="FILE", help="a GGUF file, or a checkpoint's folder")
-    source.add_argument("-hf", "--hf-repo", metavar="USER/REPO[:QUANT]", help="a Hugging Face repository")
-    group.add_argument(
-        "-c",
-        "--ctx-size",
-        type=int,
-        default=4096,
-        metavar="N",
-        help="tokens of context (%(default)s); 0: the model's own",
-    )
-    group.add_argument("-t", "--threads", type=int, metavar="N", help="CPU threads; one for each core by default")
-    group.add_argument(
-        "-ngl", "--n-gpu-layers", type=int, default=-1, metavar="N", help="layers on the GPU; all by default"
-    )
-    group.add_argument("--rpc", metavar="HOST:PORT,...", help="workers that hold the model's layers")
-    group.add_argument(
-        "--lora", type=_adapter, action="append", default=[], metavar="FILE[:SCALE]", help="a LoRA adapter"
-    )
-
-
-def _adapter(spec: str) -> tuple[Path, float]:
-    match = None if is_file(spec) else re.fullmatch(rf"(.+):({specs.NUMBER})", spec, re.IGNORECASE)
-    return (Path(match[1]), float(match[2])) if match else (Path(spec), 1.0)
-
-
-def model_source(arguments: Namespace) -> Any:
-    return arguments.model or arguments.hf_repo
-
-
-def load_model(arguments: Namespace, source: Any = None) -> Model:
-    if arguments.model and not user_path(arguments.model).exists() and is_repository(arguments.model.as_posix()):
-        raise Error(f"{arguments.model} does not exist. If it is a Hugging Face repository, give it with -hf.")
-    # llama.cpp loads without Python's lock, so what is needed next can be imported meanwhile.
-    Thread(target=lambda: list(map(import_module, ["psutil", "ggsteer_convert.foreign"]))).start()
-    return load(
-        source or model_source(arguments),
-        context=arguments.ctx_size,
-        threads=arguments.threads,
-        gpu_layers=arguments.n_gpu_layers,
-        rpc=[endpoint.strip() for endpoint in arguments.rpc.split(",")] if arguments.rpc else (),
-        parallel=getattr(arguments, "parallel", None),
-        lora=arguments.lora,
-    )
 
 
 def add_steering(parser: ArgumentParser, required: bool = False, known: str = specs.OPTIONS) -> None:
@@ -113,11 +50,19 @@ def add_generation(parser: ArgumentParser) -> None:
         "--contrast-strength", type=float, default=Contrast.strength, metavar="S", help="of --contrast (%(default)s)"
     )
     parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system prompt, in place of the model's own")
-    group = parser.add_argument_group("sampling")
-    defaults: dict[str, Any] = dict(DEFAULTS)
-    for name, (flags, kind, meaning) in _SAMPLING_FLAGS.items():
-        default = "" if defaults[name] is None else " (%(default)s)"
-        group.add_argument(*flags, dest=name, type=kind, default=defaults[name], metavar="N", help=meaning + default)
+    add = parser.add_argument_group("sampling (the defaults are the model's own, or else llama.cpp's)").add_argument
+    meaning = f"the most tokens in a reply; -1: no limit ({USUAL_ANSWER}, after any thought)"
+    add("-n", "--n-predict", "--max-tokens", dest="max_tokens", type=int, metavar="N", help=meaning)
+    add("-s", "--seed", type=int, metavar="N", help="makes sampling repeatable; -1: random")
+    for name, number in NUMBERS.items():
+        flags = filter(None, [number.flag, f"--{name.replace('_', '-')}"])
+        add(*flags, dest=name, type=type(number.high), metavar="N", help=number.meaning)
+    meaning = "a text that DRY does not look across; may be repeated"
+    add("--dry-sequence-breaker", dest="dry_sequence_breakers", action="append", metavar="TEXT", help=meaning)
+    add("--samplers", type=lambda text: text.split(";"), metavar="A;B;...", help="the samplers to use, in order")
+    add("--grammar", metavar="GBNF", help="rules that the reply must follow")
+    add("--grammar-file", type=Path, metavar="FILE", help="a file that holds them")
+    add("-j", "--json-schema", type=json_object, metavar="JSON", help="a schema that the answer must fit")
     add_model(parser)
 
 
@@ -132,9 +77,15 @@ def steering(arguments: Namespace, model: Model) -> list[Part]:
 
 
 def sampling(arguments: Namespace) -> Sampling:
-    given: Any = {name: getattr(arguments, name) for name in _SAMPLING_FLAGS}
-    given.update({name: None for name in ("max_tokens", "seed") if given[name] == -1})
-    return with_defaults(given)
+    given = {
+        name: value
+        for name, value in vars(arguments).items()
+        if name in Sampling.__optional_keys__ and value is not None
+    }
+    given.update({name: None for name in ("max_tokens", "seed") if given.get(name) == -1})
+    if arguments.grammar_file:
+        given["grammar"] = read_text(arguments.grammar_file, "a grammar")
+    return checked(given)
 
 
 def add_prompt(parser: ArgumentParser, raw: str = "continue the text, with no chat template") -> None:

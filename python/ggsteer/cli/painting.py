@@ -12,6 +12,13 @@ def has_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
+def dimmed(text: str) -> str:
+    """For standard error."""
+    return (
+        f"\x1b[2m{harmless(text)}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else harmless(text)
+    )
+
+
 def painted(text: str, scores: Sequence[float]) -> str:
     """By the highest of the scores: orange above 0, blue below."""
     if not scores or not has_colour():

@@ -14,7 +14,7 @@ from ..interpret.pictures import check_picture, visible
 from ..interpret.probes.probe import Framing, Probe
 from ..library import probes as probe_library
 from ..library.lookup import Lookup
-from . import data_options, options
+from . import data_options, model_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
 from .painting import has_colour, painted
@@ -62,7 +62,7 @@ def add_options(parser: ArgumentParser) -> None:
     for action in (train, scan, choose, listing):
         add_json(action)
     for action in (train, scan, choose, plot):
-        options.add_model(action)
+        model_options.add_model(action)
 
 
 def _train(arguments: Namespace) -> None:
@@ -81,7 +81,7 @@ def _train(arguments: Namespace) -> None:
         subject = load_examples(arguments.data, arguments.against_data, data_options.columns(arguments))
     layers = parse_layers(arguments.layers) if arguments.layers else None
     settings = {name: getattr(arguments, name) for name in ("method", "read", "role", "amount_of", "seed")}
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         probe = train_probe(model, subject, arguments.against, layers=layers, **settings)
     probe.save(arguments.output)
     describe(probe, arguments.json)
@@ -117,7 +117,7 @@ def _scan(arguments: Namespace) -> None:
             raise Error("A heat map is of one probe.")
     said = options.prompt(arguments)
     text = exchange(arguments.question, said) if arguments.question else said
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         probes, steer = list(map(Lookup(model).probe, arguments.probes)), options.rules(arguments, model)
         if arguments.raw and not all(probe.framing.raw for probe in probes):
             raise Error("A text is scanned as the probe was trained, and this one was not trained with --raw.")
@@ -150,7 +150,7 @@ def _choose(arguments: Namespace) -> None:
 
     ggsteer probe choose honest -p "What is the capital of Italy?" Rome Madrid Oslo
     """
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         ranked = choose(model, Lookup(model).probe(arguments.probe), arguments.prompt, arguments.answers)
     if arguments.json:
         show_json([{"text": text, "score": score} for text, score in ranked])
@@ -171,7 +171,7 @@ def _plot(arguments: Namespace) -> None:
         name: probe_library.examples(name).positive if name in probe_library.names() else load_texts(name)
         for name in arguments.concepts
     }
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         layer = model.info.blocks // 2 if arguments.layer is None else arguments.layer
         framing = Framing(arguments.role if model.tokenizer.template else "raw")
         if concepts:

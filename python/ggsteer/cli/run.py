@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from ..core.progress import note
-from . import options, watching
+from . import model_options, options, watching
 from .output import add_json, show, show_json
 
 
@@ -21,7 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     prompt, sampling = options.prompt(arguments), options.sampling(arguments)
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         watcher = watching.Watcher(arguments, model)
         stream = model.stream(
             prompt,
@@ -39,5 +39,5 @@ def run(arguments: Namespace) -> None:
             show("")
             watcher.report(stream)
         reply = stream.reply
-        if reply.finish == "length" and len(reply.tokens) != sampling["max_tokens"]:
+        if reply.finish == "length" and reply.prompt_tokens + len(reply.tokens) > model.context_length:
             note("The reply ends here because the context is full. Raise it with -c.")

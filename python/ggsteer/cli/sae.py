@@ -8,7 +8,7 @@ from ..contrast.datasets import load_examples
 from ..core.errors import Error
 from ..core.progress import note
 from ..interpret.pictures import visible
-from . import data_options, options
+from . import data_options, model_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
 lazy from ..interpret.features.analysis import active_features, differing_features, feature_vector, promoted_words
@@ -33,7 +33,7 @@ def add_options(parser: ArgumentParser) -> None:
     vector.add_argument("--feature", type=int, required=True, metavar="J", help="the feature's number")
     options.add_output(vector, "where to write the vector")
     for action in actions:
-        options.add_model(action)
+        model_options.add_model(action)
 
 
 def _load(arguments: Namespace) -> Sae:
@@ -54,7 +54,7 @@ def _features(arguments: Namespace) -> None:
     ggsteer sae features my-sae -p "The bridge crosses the bay." -hf openai-community/gpt2
     """
     sae, text = _load(arguments), options.prompt(arguments)
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         prompt, steer = options.text_tokens(arguments, model, text), options.rules(arguments, model)
         tokens = active_features(model, sae, prompt, steer, top=arguments.top)
         about = _about(model, sae, sorted({feature for _, active in tokens for feature, _ in active}))
@@ -82,7 +82,7 @@ def _compare(arguments: Namespace) -> None:
         raise Error("Give the texts with --data.")
     sae = _load(arguments)
     examples = load_examples(arguments.data, arguments.against_data, data_options.columns(arguments))
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         sides = (list(map(model.tokenizer.as_prompt, side)) for side in (examples.positive, examples.negative))
         found = differing_features(model, sae, *sides, top=arguments.top)
         about = _about(model, sae, [each.feature for each in found])
@@ -106,7 +106,7 @@ def _vector(arguments: Namespace) -> None:
     """
     sae = _load(arguments)
     options.check_output(arguments.output, sae.file.tensors.path, arguments.model)
-    model = options.load_model(arguments) if options.model_source(arguments) else None
+    model = model_options.load_model(arguments) if model_options.model_source(arguments) else None
     options.save(feature_vector(sae, arguments.feature, model), arguments.output)
     if model is None:
         note("Its scale is a guess from the file. Name the model, with -m or -hf, to have it calibrated.")

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..core.extras import require_extra
-from . import options
+from . import model_options
 lazy from ..interpret.lenses.lens import Lens
 lazy from ..server.app import create_app
 lazy from ..server.catalogue import Catalogue
@@ -30,14 +30,14 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--lens", type=Path, metavar="FILE", help="a tuned lens for the page")
     parser.add_argument("-np", "--parallel", type=int, metavar="N", help="replies in one batch (32)")
     parser.add_argument("--queue", type=int, default=64, metavar="N", help="replies that may wait (%(default)s)")
-    options.add_model(parser)
-    parser.set_defaults(ctx_size=8192)
+    model_options.add_model(parser)
+    parser.set_defaults(fit_ctx=8192)
 
 
 def run(arguments: Namespace) -> None:
     require_extra("serve", "serve")
     key = arguments.api_key or os.environ.get("GGSTEER_API_KEY") or None
-    with listen(arguments.host, arguments.port, key) as socket, options.load_model(arguments) as model:
+    with listen(arguments.host, arguments.port, key) as socket, model_options.load_model(arguments) as model:
         catalogue = Catalogue(model, arguments.vector, arguments.probe)
         serve(
             create_app(model, catalogue, Lens.load(arguments.lens) if arguments.lens else Lens(), key, arguments.queue),

@@ -19,12 +19,13 @@ from ..contrast.methods import METHODS
 from ..core.errors import Error
 from ..core.extras import require_extra
 from ..core.progress import note
+from ..core.sampling import checked
 from ..core.vector import parse_layers
 from ..library import recipes
 from ..store.names import numbered, short_name
 from ..training import sentence
 from ..training.recipe import Recipe
-from . import data_options, options
+from . import data_options, model_options, options
 lazy from ..backends.torch.backend import load_checkpoint
 lazy from ..training.trainer import train
 
@@ -66,7 +67,7 @@ def add_options(parser: ArgumentParser) -> None:
     torch = parser.add_argument_group("PyTorch")
     torch.add_argument("--checkpoint", metavar="REPO_OR_FOLDER", help="train in PyTorch alone, with no GGUF model")
     torch.add_argument("--device", help="cpu, cuda, mps, or auto to spread the model over all GPUs")
-    options.add_model(parser)
+    model_options.add_model(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -108,7 +109,7 @@ def _check_combination(arguments: Namespace) -> None:
     )
     if arguments.personas and (arguments.against_data or arguments.amount_of):
         raise Error("--personas makes both sides itself, so it takes neither --against-data nor --amount-of.")
-    if arguments.checkpoint and (options.model_source(arguments) or arguments.lora):
+    if arguments.checkpoint and (model_options.model_source(arguments) or arguments.lora):
         raise Error("--checkpoint trains with no GGUF model, so leave out -m, -hf and --lora.")
 
 
@@ -134,7 +135,12 @@ def _with_personas(arguments: Namespace, texts: list[str], model: Backend) -> Ex
 
 def _backend(arguments: Namespace) -> Backend:
     if not arguments.checkpoint:
-        return options.load_model(arguments)
+        return model_options.load_model(arguments)
     require_extra("train", "--checkpoint")
     note(f"Loading {arguments.checkpoint} in PyTorch.")
-    return load_checkpoint(arguments.checkpoint, device=arguments.device)
+    model = load_checkpoint(arguments.checkpoint, device=arguments.device, revision=arguments.hf_revision)
+    model.tokenizer.template = model_options.chat_template(arguments) or model.tokenizer.template
+    model.tokenizer.chat_options = checked(
+        {name: getattr(arguments, name) for name in ("reasoning", "chat_template_kwargs")}
+    )
+    return model

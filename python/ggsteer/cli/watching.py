@@ -1,11 +1,12 @@
 """The options that read a reply while it is written, for `run` and `chat`."""
 
+import sys
 from argparse import ArgumentParser, Namespace, _ArgumentGroup
 
 from ..core.steering import Monitor, Reading
 from ..library.lookup import Lookup
 from .output import say
-from .painting import has_colour, painted
+from .painting import dimmed, has_colour, painted
 lazy from ..interpret.probes.monitoring import monitor
 lazy from ..model import Model, Stream
 
@@ -41,7 +42,15 @@ class Watcher:
             say(f"Orange: {' or '.join(self._names)} is present. Blue: absent.")
 
     def show(self, stream: Stream) -> None:
+        """A thought goes to standard error, so that a pipe gets the answer alone."""
+        is_thinking = False
         for token in stream:
+            if token.reasoning:
+                is_thinking = True
+                print(dimmed(token.reasoning), end="", file=sys.stderr, flush=True)
+            if token.text and is_thinking:
+                is_thinking = False
+                say("")
             print(painted(token.text, token.readings), end="", flush=True)
 
     def report(self, stream: Stream) -> None:

@@ -12,7 +12,7 @@ from ..core.probabilities import largest, log_softmax
 from ..core.progress import note
 from ..interpret.pictures import Grid, check_picture, save_grids, save_histograms, visible
 from ..interpret.words.word_lists import bundled_pairs
-from . import options
+from . import model_options, options
 from .commands import add_actions
 from .output import add_json, show, show_json, show_table
 lazy from ..interpret.words.geometry import Concept, Geometry
@@ -43,7 +43,7 @@ def add_options(parser: ArgumentParser) -> None:
     for action in actions:
         add_json(action)
     for action in actions[1:]:
-        options.add_model(action)
+        model_options.add_model(action)
 
 
 def _concepts(geometry: Geometry, sources: list[str]) -> list[Concept]:
@@ -78,7 +78,7 @@ def _subspace(arguments: Namespace) -> None:
     """
     if arguments.output:
         check_picture(arguments.output)
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         geometry = Geometry(model)
         found = [(concept, geometry.subspace(concept)) for concept in _concepts(geometry, arguments.concepts)]
     if arguments.output:
@@ -109,7 +109,7 @@ def _overlap(arguments: Namespace) -> None:
         raise Error("Name at least two concepts to compare, or none for all the bundled ones.")
     if arguments.output:
         check_picture(arguments.output, page=True)
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         geometry = Geometry(model)
         concepts = _concepts(geometry, arguments.concepts)
     names, causal, plain = [c.name for c in concepts], geometry.overlaps(concepts), geometry.overlaps(concepts, False)
@@ -137,7 +137,7 @@ def _measure(arguments: Namespace) -> None:
     if arguments.output:
         check_picture(arguments.output)
     sets = sets or {"contexts": arguments.prompt}
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         geometry = Geometry(model)
         (concept,) = _concepts(geometry, [arguments.concept])
         measured = {name: geometry.measure(concept, texts) for name, texts in sets.items()}
@@ -160,7 +160,7 @@ def _intervene(arguments: Namespace) -> None:
     ggsteer chat --steer words:male-female
     """
     text, rows = options.prompt(arguments), []
-    with options.load_model(arguments) as model:
+    with model_options.load_model(arguments) as model:
         geometry, tokens = Geometry(model), options.text_tokens(arguments, model, text)
         (concept,) = _concepts(geometry, [arguments.concept])
         for strength in arguments.strengths:

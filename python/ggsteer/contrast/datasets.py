@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import Error
-from ..core.tokenizer import Message, conversation
+from ..core.prompts import Message, conversation
 from . import layouts, tables
 from .delimited import column_key
 from .examples import Example, Examples

@@ -10,9 +10,10 @@ import numpy as np
 
 from ggsteer_convert import Array
 
+from ..backends.tokenizer import Tokenizer
 from ..core.errors import Error, warn
 from ..core.prefix_tree import common_length
-from ..core.tokenizer import Tokenizer, Tokens, conversation
+from ..core.prompts import Tokens, conversation
 from .examples import Example
 
 Read = Literal["last", "reply"]

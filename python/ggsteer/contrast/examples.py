@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..core.errors import Error
-from ..core.tokenizer import Message, Prompt
+from ..core.prompts import Message, Prompt
 
 MOST_EXAMPLES = 1_000_000  # on each side
 

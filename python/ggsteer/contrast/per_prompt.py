@@ -6,16 +6,20 @@ import numpy as np
 
 from ..backends.capture import MOST_FED_BACK, Reads
 from ..backends.interface import Backend
+from ..core.errors import Error
+from ..core.prompts import Prompt, Tokens, are_tokens, conversation
+from ..core.sampling import Sampling
 from ..core.steering import Contrast, Rule, When
-from ..core.tokenizer import Prompt, conversation
 from ..core.vector import Vector
 
 
 def contrast_rules(
-    model: Backend, contrast: Contrast, prompt: Prompt, system: str | None = None, raw: bool = False
+    model: Backend, contrast: Contrast, prompt: Prompt | Tokens, system: str | None, raw: bool, sampling: Sampling
 ) -> list[Rule]:
     """What a Contrast does to this prompt. The reply keeps the difference found at the prompt's last token."""
     versions: Sequence[Prompt]
+    if are_tokens(prompt):
+        raise Error("A Contrast needs the text of a prompt, not its token ids.")
     if raw:
         versions = contrast.versions(str(prompt))
     else:
@@ -25,7 +29,7 @@ def contrast_rules(
             [*messages[:turn], {**messages[turn], "content": text}, *messages[turn + 1 :]]
             for text in contrast.versions(messages[turn]["content"])
         ]
-    texts = [model.encode_prompt(version, system, raw) for version in versions]
+    texts = [model.request(version, None, system, raw, (), sampling).tokens for version in versions]
     layers = sorted(set(model.info.layers(contrast.layers or range(0, model.info.blocks, 2))))
     last = min(contrast.last, *map(len, texts), MOST_FED_BACK // 2)
 

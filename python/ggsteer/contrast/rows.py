@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..core.errors import Error, warn
 from ..core.progress import note
-from ..core.tokenizer import conversation
+from ..core.prompts import conversation
 from .delimited import column_key
 from .examples import Example
 

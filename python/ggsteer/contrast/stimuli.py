@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import product
 
+from ..backends.tokenizer import Tokenizer
 from ..core.errors import Error
-from ..core.tokenizer import Tokenizer
 from .examples import Example, Examples, exchange
 
 PERSONA = "Act as if you're extremely {persona}."

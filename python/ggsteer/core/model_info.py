@@ -67,12 +67,12 @@ class ModelInfo:
             if name
         }
         if not metadata.model_id and len(families) > 1:
-            self._warn_once(
+            self.warn_once(
                 str(metadata.architecture),
                 f"The {kind} was made for a {metadata.architecture!r} model, not a {self.architecture!r}.",
             )
         if metadata.model_id and self.identity not in (None, metadata.model_id):
-            self._warn_once(
+            self.warn_once(
                 metadata.model_id, f"The {kind} was made for another model ({metadata.model}) of the same shape."
             )
 
@@ -87,7 +87,7 @@ class ModelInfo:
             fluent = (
                 f"the range that stayed fluent, {rule.vector.metadata.lowest:.2g} to {rule.vector.metadata.highest:.2g}"
             )
-            self._warn_once(rule.vector.digest, f"Strength {rule.strength:g} is outside {fluent}.")
+            self.warn_once(rule.vector.digest, f"Strength {rule.strength:g} is outside {fluent}.")
 
     def plain_vector(self, steer: Steer, user: str) -> Vector | None:
         """The one vector that `steer` amounts to, for a `user` that can only add."""
@@ -101,7 +101,7 @@ class ModelInfo:
             total = rule.as_vector() if total is None else total + rule.as_vector()
         return total
 
-    def _warn_once(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             warn(message)
             self._warned.add(topic)

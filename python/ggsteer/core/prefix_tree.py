@@ -10,7 +10,7 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from .tokenizer import Tokens
+from .prompts import Tokens
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:

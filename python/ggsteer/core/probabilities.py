@@ -4,7 +4,7 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from .tokenizer import Tokens
+from .prompts import Tokens
 
 
 def log_softmax(logits: Array) -> Array:

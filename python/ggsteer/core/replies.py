@@ -1,22 +1,11 @@
-"""What a model is asked to write, and what it wrote."""
+"""What a model wrote."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
-
-from .sampling import Sampling
-from .steering import Reading, Steer
-from .tokenizer import Tokens
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Finish = Literal["stop", "length", "alarm"]
-
-
-@dataclass(frozen=True)
-class Request:
-    tokens: Tokens
-    steer: Steer
-    watch: Sequence[Reading]
-    sampling: Sampling  # with every option filled in
+ReplyPart = Literal["thinking", "answer"]
 
 
 @dataclass(frozen=True)
@@ -24,10 +13,20 @@ class Token:
     """One token of a reply: its `id`, its `text`, and what was read as it was chosen."""
 
     id: int
-    text: str  # empty while a character, or what may become a stop text, is incomplete
+    text: str  # what it adds to the answer: nothing while a character, a stop text or some markup may be incomplete
     readings: tuple[float, ...] = ()  # one for each of `watch`, from the state that chose this token
     logprob: float | None = None  # with `logprobs`: of the steered model, before any sampling option
     likeliest: tuple[tuple[int, float], ...] = ()  # tokens with their log-probabilities
+    reasoning: str = ""  # what it adds to the thought
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's request to call the tool of this `name` with these `arguments`. The result refers to its `id`."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,22 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int  # of the prompt, that did not have to be evaluated
     alarms: list[int | None]  # for each of `watch`: if it is a monitor that fired, at which token
+    reasoning: str = ""  # what the model thought before it answered
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's turn, to append to a conversation."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            }
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
     def __str__(self) -> str:
         return self.text

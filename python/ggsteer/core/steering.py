@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ggsteer_convert import Array
 
 from .errors import Error, finite
 from .operators import OPERATORS
+from .replies import ReplyPart
 from .vector import Metadata, Vector, spell_layers
 
 
@@ -24,6 +25,7 @@ class When:
     ramp_steps: int = 0
     ramp_from: float = 1.0
     ramp_to: float = 1.0
+    part: ReplyPart | None = None  # only the steps that write this part of the reply
 
     @classmethod
     def first(cls, tokens: int) -> When:
@@ -36,17 +38,19 @@ class When:
         reply."""
         return cls(ramp_steps=_count(tokens), ramp_from=finite(start, "A ramp"), ramp_to=finite(end, "A ramp"))
 
-    def factor(self, step: int) -> float:
-        """What a rule's strength is multiplied by at this step."""
-        if not self.start <= step < self.stop:
+    def factor(self, step: int, part: ReplyPart | None = "answer") -> float:
+        """What a rule's strength is multiplied by at this step, which writes that `part` of the reply."""
+        if not self.start <= step < self.stop or self.part not in (None, part):
             return 0.0
         if step >= self.ramp_steps:
             return self.ramp_to
         return self.ramp_from + (self.ramp_to - self.ramp_from) * max(step, 0) / (self.ramp_steps or 1)
 
 
+NamedTime = Literal["always", "prompt", "reply", "thinking", "answer"]
 ALWAYS = When()
 _NAMED_TIMES = {"always": ALWAYS, "prompt": When(stop=1), "reply": When(start=0)}
+_NAMED_TIMES |= {part: When(start=0, part=part) for part in get_args(ReplyPart)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +128,7 @@ class Rule:
     operator: str = ""  # by default the vector's own, which is nearly always "add"
     value: float | Mapping[int, float] = 0.0  # for clamp, cap and floor: one for all layers, or one for each
     keep_norm: bool = False
-    when: When | Literal["always", "prompt", "reply"] = "always"
+    when: When | NamedTime = "always"
     gate: Gate | None = None
 
     __array_ufunc__ = None  # so that a NumPy scalar times a rule is a rule

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..backends.interface import Backend
 from ..core.probabilities import divergence, log_probabilities
-from ..core.tokenizer import Prompt
+from ..core.prompts import Prompt
 from ..core.vector import Vector
 from ..store.cache import remembered
 from ..training import text_checks
@@ -51,7 +51,7 @@ class Condition:
     def replies(self, prompts: Sequence[Prompt], tokens: int) -> list[str]:
         def generate() -> list[str]:
             self.model.forget()
-            replies = self.model.batch(prompts, [self.vector], system=self.system, temperature=0, max_tokens=tokens)
+            replies = self.model.answers(prompts, self.vector, self.system, temperature=0, max_tokens=tokens)
             return [reply.text for reply in replies]
 
         return self._remembered(("replies", prompts, tokens), generate)
@@ -84,14 +84,14 @@ class Condition:
 
     def samples(self, questions: Sequence[str], tokens: int) -> list[str]:
         def generate() -> list[str]:
-            return [reply.text for reply in self.model.batch(questions, [self.vector], seed=0, max_tokens=tokens)]
+            return [reply.text for reply in self.model.answers(questions, self.vector, seed=0, max_tokens=tokens)]
 
         return self._remembered(("samples", questions, tokens), generate)
 
     def tokens_per_second(self) -> float:
         """Of one sequence. Never cached: it depends on the machine."""
         self.model.adapt(self.lora)
-        write = partial(self.model.batch, ["Hello."], [self.vector], temperature=0, ignore_end=True)
+        write = partial(self.model.answers, ["Hello."], self.vector, temperature=0, ignore_end=True)
         write(max_tokens=1)  # leaves the prompt in the cache
         start = time.perf_counter()
         write(max_tokens=_SHORT_REPLY)

@@ -14,10 +14,11 @@ from .lookup import WORDS, Lookup, is_file
 _OPERATORS = {name: operator.takes_value for name, operator in OPERATORS.items() if name != "add"}
 OPTIONS = (
     "".join(f"{name}{'=V' * takes_value}, " for name, takes_value in _OPERATORS.items())
-    + "keep-norm, prompt, reply, first=N, ramp=N, fade=N, layers=A-B, layer=N, "
+    + "keep-norm, prompt, reply, thinking, answer, first=N, ramp=N, fade=N, layers=A-B, layer=N, "
     + "if=PROBE_OR_VECTOR[@LAYER]>T (or <T), latch"
 )
-_FLAGS = (*(name for name in _OPERATORS if not _OPERATORS[name]), "keep-norm", "prompt", "reply", "latch")
+_TIMES = "prompt", "reply", "thinking", "answer"
+_FLAGS = (*(name for name in _OPERATORS if not _OPERATORS[name]), "keep-norm", *_TIMES, "latch")
 _VALUED = (*filter(_OPERATORS.get, _OPERATORS), "first", "ramp", "fade", "layers", "layer")
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan|inf(?:inity)?)"
 _SUFFIX = re.compile(
@@ -30,7 +31,7 @@ _SUFFIX = re.compile(
 def parse(spec: str, lookup: Lookup) -> Rule | Shift:
     source, options = _split(spec, lookup.is_file)
     operators = [name for name in _OPERATORS if name in options]
-    times = [name for name in ("prompt", "reply", "first", "ramp", "fade") if name in options]
+    times = [name for name in (*_TIMES, "first", "ramp", "fade") if name in options]
     for chosen in (operators, times):
         if len(chosen) > 1:
             raise Error(f"{spec!r} cannot be both {chosen[0]} and {chosen[1]}. Give the vector twice.")

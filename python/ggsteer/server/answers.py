@@ -59,9 +59,11 @@ class Answer:
         job, text = self._ticket.jobs[index], "".join(token.text for token in tokens)
         choice: dict[str, Any] = {"index": index, "finish_reason": _finish_reason(job) if ended else None}
         if self._is_chat:
-            choice["delta" if self._body.stream else "message"] = ({"role": "assistant"} if opens else {}) | {
-                "content": text
-            }
+            thought = "".join(token.reasoning for token in tokens)
+            message = ({"role": "assistant"} if opens else {}) | {"content": text}
+            choice["delta" if self._body.stream else "message"] = message | (
+                {"reasoning_content": thought} if thought else {}
+            )
         else:
             choice["text"] = text
         choice["logprobs"] = self._logprobs(index, tokens) if self._wants_logprobs else None

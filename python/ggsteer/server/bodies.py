@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, Validatio
 from starlette.requests import ClientDisconnect
 
 from ..core.operators import OPERATORS
+from ..core.steering import NamedTime
 from .faults import Refusal
 
 MOST_BYTES = 2**21
@@ -49,7 +50,7 @@ class RuleBody(Body):
     operator: Literal[*OPERATORS] | None = None  # type: ignore[valid-type]
     value: float | dict[int, float] = 0.0
     keep_norm: bool = False
-    when: Literal["always", "prompt", "reply"] | WhenBody = "always"
+    when: NamedTime | WhenBody = "always"
     gate: GateBody | None = None
     layers: Layers | None = None
 
@@ -138,12 +139,14 @@ class TextPart(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
+    reasoning_content: str = ""
     annotations: list[Any] = Field(default=[], max_length=0)  # clients send our own messages back with these
     tool_calls: list[Any] = Field(default=[], max_length=0)
 
     def plain(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+        thought = {"reasoning_content": self.reasoning_content} if self.reasoning_content else {}
+        return {"role": "system" if self.role == "developer" else self.role, "content": text, **thought}
 
 
 class Chat(Generating):

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from ..backends.llama.generation.replies import Generation
-from ..core.tokenizer import Prompt
+from ..core.prompts import Prompt
 from ..model import Model
 from . import translation
 from .answers import Answer

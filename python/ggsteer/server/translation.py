@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.sampling import Sampling, with_defaults
+from ..core.sampling import Sampling, checked
 from ..core.steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
 from ..library import specs
 from ..model import Model
@@ -77,4 +77,4 @@ def sampling(body: Chat | Completion) -> Sampling:
         del options["max_tokens"]
     if body.response_format.type != "text":
         options["json_schema"] = body.response_format.json_schema.schema_
-    return with_defaults(options)
+    return checked(options)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shutil
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,27 @@ from ..core.errors import Error
 from ..core.files import replacing
 from ..core.progress import note
 
+_KINDS = "models", "trained", "bench"
+
 
 def path(*parts: str) -> Path:
     return Path(os.environ.get("GGSTEER_CACHE") or platformdirs.user_cache_dir("ggsteer"), *parts)
+
+
+def sizes() -> dict[str, int]:
+    """In bytes: of each converted model, and of each other kind of entry."""
+    found: Counter[str] = Counter()
+    for kind in _KINDS:
+        for file in sorted(path(kind).rglob("*")):
+            if file.is_file() and (size := file.stat().st_size):
+                found[file.relative_to(path()).as_posix() if kind == "models" else kind] += size
+    return dict(found)
+
+
+def clear() -> None:
+    """Only our own folders, since GGSTEER_CACHE may name one that holds other things too."""
+    for folder in filter(Path.is_dir, map(path, _KINDS)):
+        shutil.rmtree(folder)
 
 
 def digest(key: object) -> str:

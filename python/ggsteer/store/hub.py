@@ -18,45 +18,49 @@ def is_repository(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not name.lower().endswith(".gguf")
 
 
-def cached_files(repository: str) -> dict[str, Path]:
+def cached_files(repository: str, revision: str | None = None) -> dict[str, Path]:
     """What is already on disk, by its name in the repository. Uses no network."""
     wanted = f"models--{repository.replace('/', '--')}".lower()
-    for head in Path(constants.HF_HUB_CACHE).glob("models--*/refs/main"):
-        if head.parents[1].name.lower() == wanted:
-            snapshot = head.parents[1] / "snapshots" / head.read_text().strip()
-            return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
+    for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
+        if folder.name.lower() == wanted:
+            head = folder / "refs" / (revision or "main")
+            snapshot = folder / "snapshots" / (head.read_text().strip() if head.is_file() else revision or "main")
+            if snapshot.is_dir():
+                return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
     return {}
 
 
-def list_files(repository: str) -> list[str]:
+def list_files(repository: str, revision: str | None = None) -> list[str]:
     """Those on disk, if the hub cannot be reached."""
     try:
         with _explained(repository):
-            return huggingface_hub.list_repo_files(repository)
+            return huggingface_hub.list_repo_files(repository, revision=revision)
     except Error:
-        if local := cached_files(repository):
+        if local := cached_files(repository, revision):
             return list(local)
         raise
 
 
-def download(repository: str, name: str) -> Path:
-    if local := cached_files(repository).get(name):
+def download(repository: str, name: str, revision: str | None = None) -> Path:
+    if local := cached_files(repository, revision).get(name):
         return local
     with _explained(repository):
-        return Path(huggingface_hub.hf_hub_download(repository, name))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
 
 
-def checkpoint_folder(checkpoint: str) -> Path:
+def checkpoint_folder(checkpoint: str, revision: str | None = None) -> Path:
     """The local folder of a transformers checkpoint, fetched if it is a repository."""
     if Path(checkpoint).is_dir():
         return Path(checkpoint)
     if not is_repository(checkpoint):
         raise Error(f"{checkpoint} is neither a folder nor a repository (user/name).")
-    names = [name for name in list_files(checkpoint) if "/" not in name and name.endswith(CHECKPOINT_SUFFIXES)]
+    names = [
+        name for name in list_files(checkpoint, revision) if "/" not in name and name.endswith(CHECKPOINT_SUFFIXES)
+    ]
     for name in names:
         if name.startswith("model") or not name.endswith(".safetensors"):  # some repositories hold the weights twice
-            download(checkpoint, name)
-    return download(checkpoint, "config.json").parent
+            download(checkpoint, name, revision)
+    return download(checkpoint, "config.json", revision).parent
 
 
 @contextmanager
@@ -65,6 +69,8 @@ def _explained(repository: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError as fault:
         raise Error(f"{repository} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from fault
+    except errors.RevisionNotFoundError as fault:
+        raise Error(f"{repository} has no such branch, tag or commit.") from fault
     except errors.RepositoryNotFoundError as fault:
         raise Error(f"There is no file or public repository named {repository}.") from fault
     except Exception as fault:  # its HTTP client's errors share no base with its own

@@ -9,9 +9,9 @@ from pathlib import Path
 from ggsteer_convert.files import user_path
 
 from ..core.errors import Error
-from . import cache, hub
-
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+from ..core.files import replacing
+from . import cache, hub, installed, user_dials
+from .gguf_names import choose_gguf, first_parts, shard_names
 
 
 @dataclass(frozen=True)
@@ -19,20 +19,73 @@ class Checkpoint:
     origin: str  # a repository or a folder
     name: str
     converted: Path  # the folder in the cache for its GGUF files
+    revision: str | None = None
 
 
-def locate(source: str | os.PathLike[str] | None) -> tuple[Path | Checkpoint, str | None]:
+def default() -> str:
+    """The model to use when none is named."""
+    file = _default_file()
+    return (file.read_text("utf-8").strip() if file.exists() else "") or hub.DEFAULT_MODEL
+
+
+def set_default(source: str | None) -> None:
+    """None goes back to ggsteer's own."""
+    if source is None:
+        _default_file().unlink(missing_ok=True)
+        return
+    name, quantization = split_quantization(source)
+    if name and user_path(name).exists():
+        source = str(user_path(name).absolute()) + (f":{quantization}" if quantization else "")
+    elif not installed.find(source) and not hub.is_repository(name):
+        raise _not_found(source)
+    _default_file().parent.mkdir(parents=True, exist_ok=True)
+    with replacing(_default_file()) as partial:
+        partial.write_text(source, "utf-8")
+
+
+def locate(
+    source: str | os.PathLike[str] | None, file: str | None = None, revision: str | None = None
+) -> tuple[Path | Checkpoint, str | None]:
     """The model, and the quantization that has still to be made of it, if one was asked for."""
-    text = hub.DEFAULT_MODEL if source is None else os.fspath(source)
+    text = default() if source is None else os.fspath(source)
     name, quantization = split_quantization(text)
     path = user_path(name)
+    is_remote = not path.exists() and isinstance(source, str | None) and hub.is_repository(name)
+    if (file or revision) and not is_remote:
+        raise Error(f"A file and a revision choose within a repository, which {text} is not.")
+    if (
+        not path.exists()
+        and (not is_remote or quantization)
+        and not (file or revision)
+        and (kept := installed.find(text))
+    ):
+        return kept, None
     if path.is_dir():
         found = _in_folder(path, quantization)
-    elif path.exists() or not isinstance(source, str | None) or not hub.is_repository(name):
+    elif is_remote:
+        found = _in_repository(name, quantization, revision) if file is None else _file_in(name, file, revision)
+    elif path.exists() or path.suffix.lower() == ".gguf":
         return path, quantization
     else:
-        found = _in_repository(name, quantization)
+        raise _not_found(text)
     return found, quantization if isinstance(found, Checkpoint) else None
+
+
+def _default_file() -> Path:
+    return user_dials.root().with_name("default-model.txt")
+
+
+def _not_found(source: str) -> Error:
+    return Error(f"{source} does not exist as a file, and is not among the models that `ggsteer models` lists.")
+
+
+def _file_in(repository: str, file: str, revision: str | None) -> Path:
+    if file not in hub.cached_files(repository, revision) and file not in (
+        names := hub.list_files(repository, revision)
+    ):
+        raise Error(f"{repository} has no file {file}. Its models are: {', '.join(first_parts(names)) or 'none'}.")
+    paths = [hub.download(repository, part, revision) for part in shard_names(file)]
+    return paths[0]
 
 
 def split_quantization(text: str) -> tuple[str, str | None]:
@@ -40,38 +93,10 @@ def split_quantization(text: str) -> tuple[str, str | None]:
     return (match[1], match[2].upper()) if match and not Path(text).exists() else (text, None)
 
 
-def choose_gguf(names: list[str], quantization: str | None, place: str) -> list[str]:
-    """The file, or the parts of the split file, that holds the wanted quantization."""
-    models = sorted({shard_names(name)[0] for name in names if _is_model(name)})
-    for wanted in [quantization] if quantization else ["Q4_K_M", "Q4_0", "Q8_0"]:
-        pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-        if matches := [name for name in models if pattern.search(name)]:
-            return shard_names(min(matches, key=len))
-    if quantization is None and len(models) == 1:
-        return shard_names(models[0])
-    raise Error(f"{place} has no {quantization or 'Q4_K_M'} file. Name one of its quantizations: {', '.join(models)}.")
-
-
-def shard_names(name: str) -> list[str]:
-    """All the parts of a split model, given any one."""
-    match = _SHARD.search(name)
-    if not match:
-        return [name]
-    return [f"{name[: match.start()]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
-
-
-def shards_of(model: Path) -> list[Path]:
-    return list(map(Path, shard_names(str(model))))
-
-
-def _is_model(name: str) -> bool:
-    return name.endswith(".gguf") and not re.search("mmproj|imatrix", name, re.IGNORECASE)
-
-
 def _in_folder(folder: Path, quantization: str | None) -> Path | Checkpoint:
     names = [path.name for path in folder.iterdir()]
     if not any(name.endswith(".safetensors") for name in names):
-        if not any(map(_is_model, names)):
+        if not first_parts(names):
             raise Error(f"{folder} holds neither a GGUF model nor a safetensors checkpoint.")
         return folder / choose_gguf(names, quantization, str(folder))[0]
     folder = folder.resolve()
@@ -79,18 +104,19 @@ def _in_folder(folder: Path, quantization: str | None) -> Path | Checkpoint:
     return Checkpoint(str(folder), folder.name, cache.path("models", f"{folder.name}-{stamp}"))
 
 
-def _in_repository(repository: str, quantization: str | None) -> Path | Checkpoint:
-    checkpoint = Checkpoint(repository, repository, cache.path("models", repository.lower().replace("/", "--")))
+def _in_repository(repository: str, quantization: str | None, revision: str | None) -> Path | Checkpoint:
+    folder = repository.lower().replace("/", "--") + (f"--{cache.digest(revision)[:12]}" if revision else "")
+    checkpoint = Checkpoint(repository, repository, cache.path("models", folder), revision)
     if (checkpoint.converted / "F16.gguf").exists():
         return checkpoint
-    local = hub.cached_files(repository)
+    local = hub.cached_files(repository, revision)
     with suppress(Error):
         parts = choose_gguf(list(local), quantization or "Q4_K_M", repository)
         if all(part in local for part in parts):
             return local[parts[0]]
-    names = hub.list_files(repository)
-    if any(map(_is_model, names)):
-        paths = [hub.download(repository, part) for part in choose_gguf(names, quantization, repository)]
+    names = hub.list_files(repository, revision)
+    if first_parts(names):
+        paths = [hub.download(repository, part, revision) for part in choose_gguf(names, quantization, repository)]
         return paths[0]
     if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
         raise Error(f"{repository} holds neither a GGUF model nor a safetensors checkpoint.")

@@ -12,7 +12,7 @@ from ..backends.interface import Backend
 from ..core.errors import Error
 from ..core.prefix_tree import PrefixTree
 from ..core.progress import Plan, repeating
-from ..core.tokenizer import Tokens
+from ..core.prompts import Tokens
 lazy from ..backends.differentiable import Differentiable
 lazy from ..backends.torch_devices import explaining_memory, free_memory
 

@@ -17,7 +17,7 @@ from ..core import progress
 from ..core.errors import Error, finite
 from ..core.extras import require_extra
 from ..core.files import file_errors
-from ..core.tokenizer import Tokens
+from ..core.prompts import Tokens
 from .estimate import Estimate, Speed, TimedStep
 from .recipe import Recipe
 from .teacher import GROUP, NEUTRAL, check_can_teach, material

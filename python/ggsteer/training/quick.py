@@ -19,7 +19,7 @@ from ..backends.interface import Backend
 from ..core import progress
 from ..core.errors import warn
 from ..core.probabilities import log_softmax
-from ..core.tokenizer import Tokens
+from ..core.prompts import Tokens
 from ..core.vector import Vector
 from .estimate import Estimate, Speed
 from .task import Task

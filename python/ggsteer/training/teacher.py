@@ -26,7 +26,7 @@ from ..backends.interface import Backend
 from ..core import progress
 from ..core.errors import Error
 from ..core.probabilities import log_softmax
-from ..core.tokenizer import Tokens, conversation
+from ..core.prompts import Tokens, conversation
 from ..core.vector import Vector
 from .estimate import Speed
 from .recipe import Recipe

@@ -10,8 +10,8 @@ from ggsteer_convert import Array
 
 from ..backends.interface import Backend
 from ..core.probabilities import divergence, log_probabilities
+from ..core.prompts import Tokens
 from ..core.steering import Steer
-from ..core.tokenizer import Tokens
 from . import text_checks
 from .teacher import TeacherPrompt
 

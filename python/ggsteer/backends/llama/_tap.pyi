@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ggsteer_convert import Array
 
+MARK: float
+
 def install_log(address: Callable[[str], int]) -> None: ...
 def hold_log() -> None: ...
 def release_log() -> bytes: ...
@@ -32,13 +34,18 @@ class Term:
 
 class Block:
     nodes: int
-    rows: int
     adds_vector: bool
+
+class Layout:
+    blocks: list[Block]
+    streams: int
+    keeps_rows: bool
+    selects_outputs: bool
 
 class Tap:
     callback: int
     address: int
-    blocks: list[Block]
+    layout: Layout
     add_in_graph: bool
     bytes_fetched: int
     def __init__(self, ggml: Ggml, blocks: int, width: int) -> None: ...

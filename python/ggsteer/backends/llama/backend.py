@@ -5,6 +5,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,26 +14,31 @@ from ggsteer_convert import Array
 
 from ...core.errors import Error
 from ...core.extras import require_extra
-from ...core.replies import Reply, Request
+from ...core.prompts import Prompt, Tokens
+from ...core.replies import Reply
+from ...core.sampling import Sampling
 from ...core.steering import Reading, Rule, Shift, Steer, flatten
-from ...core.tokenizer import Prompt, Tokens
+from ...core.vector import spell_layers
 from ..capture import Capture, Receiver
-from ..interface import Backend, Branches
+from ..interface import Backend, Branches, Request
 from . import devices
 from .adapters import Lora
 from .batch import MOST_SEQUENCES
 from .capturing import Capturer
-from .context import PASS_ROWS, Context
+from .context import Context
 from .generation.job import Job, Scoring
 from .generation.loop import Loop
 from .generation.replies import Generation
-from .generation.sampler import Sampler
+from .generation.sampler import Sampler, model_defaults
+from .placement import PASS_ROWS
 from .plan import Rules
 from .turns import Turns
 from .weights import Vocabulary, Weights
 lazy from .graph.forward import GraphForward
 
 _BRANCH_TOKENS = 128  # about what a trainer's prompt and reply take
+_WORTH_A_CHECKPOINT = 32  # tokens
+_WINDOW_CELLS = 8192
 
 
 class LlamaBackend(Backend):
@@ -40,17 +47,22 @@ class LlamaBackend(Backend):
     tokenizer: Vocabulary
 
     def __init__(
-        self, weights: Weights, *, context: int = 4096, threads: int | None = None, parallel: int | None = None
+        self,
+        weights: Weights,
+        threads: int | None = None,
+        parallel: int | None = None,
+        template: str | None = None,
+        chat_options: Sampling | None = None,
     ) -> None:
-        """`context` is the tokens that all sequences share, or 0 for as many as the model was trained on.
-        `parallel` is the most sequences in one batch."""
+        """`parallel` is the most sequences in one batch."""
         self._weights = weights
         self.info = weights.info
-        self.tokenizer = Vocabulary(weights)
-        self._cells = context or weights.trained_length
+        self.tokenizer = Vocabulary(weights, template, chat_options)
+        self._defaults = model_defaults(weights)
+        self._cells = weights.context
         self.context_length = min(self._cells, weights.trained_length or self._cells)
         self.threads = threads or devices.default_threads()
-        self.parallel = parallel or (8 if weights.is_recurrent else 32)  # each recurrent state costs memory
+        self.parallel = parallel or _usual_sequences(weights)
         self.most_branches = max(1, min(self.parallel, self._cells // _BRANCH_TOKENS))
         self.turns = Turns()
         self._capturing = threading.RLock()  # taken before a turn, never within one
@@ -60,9 +72,17 @@ class LlamaBackend(Backend):
         self._closed = False
         atexit.register(_close_at_exit, weakref.ref(self))
 
-    def encode_prompt(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+    def request(
+        self,
+        prompt: Prompt | Tokens,
+        steer: Steer,
+        system: str | None,
+        raw: bool,
+        watch: Sequence[Reading],
+        sampling: Sampling,
+    ) -> Request:
         with self._open(self._tokenizing):
-            return super().encode_prompt(prompt, system, raw)
+            return super().request(prompt, steer, system, raw, watch, sampling)
 
     def check_length(self, tokens: int) -> None:
         if not 0 < tokens <= self.context_length:
@@ -83,9 +103,18 @@ class LlamaBackend(Backend):
             if not isinstance(reading, Reading):
                 raise Error(f"`watch` takes probes, their names, or Reading.along(vector), not {reading!r}.")
             self.info.check_reading(reading)
-        tokens, options = request.tokens, request.sampling
-        sampler, room = Sampler(options, self.weights, tokens), self.context_length - len(tokens) + 1
-        return Generation(tokens, self.rules(request.steer), request.watch, options, self.tokenizer, sampler, room)
+        tokens, session = request.tokens, request.session
+        with self._open(self._tokenizing):
+            sampler = Sampler(self._defaults | request.sampling, self.weights, tokens, session)
+            opening = self.tokenizer.encode_part(session.native.opening) if session else []
+        job = Generation(
+            request, self.rules(request.steer), self.tokenizer, sampler, self.context_length - len(tokens) + 1
+        )
+        # The next turn may write this reply's opening otherwise, and neither kind of cache can be cut back.
+        shared = len(tokens) - len(opening) - 1
+        if shared > (_WORTH_A_CHECKPOINT if self.weights.is_recurrent else self.weights.window or len(tokens)):
+            job.checkpoint_at = shared
+        return job
 
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], steer: Steer = None) -> Iterator[Array]:
         rules = self.rules(steer)
@@ -124,7 +153,7 @@ class LlamaBackend(Backend):
         return self._weights
 
     def native_layers(self) -> list[int]:
-        return [block for block, seen in enumerate(self.loop.context.tap.blocks) if seen.adds_vector]
+        return self.loop.context.native_layers
 
     def adapt(self, lora: Lora) -> None:
         with self._open(self._capturing), self.turns:
@@ -168,12 +197,32 @@ class LlamaBackend(Backend):
         for part in flatten(steer):
             if isinstance(part, Rule):
                 self.info.check_rule(part)
+                part = self._as_in_stock(part)
             elif not isinstance(part, Shift):
                 raise Error("A Contrast needs the text of a prompt. `contrast_rules` turns it into rules for one.")
             elif part.logits.shape != (self.weights.vocabulary_size,):
                 raise Error(f"The shift is not for the {self.weights.vocabulary_size:,} tokens of this model.")
             rules.append(part)
         return rules
+
+    def _as_in_stock(self, rule: Rule) -> Rule:
+        """Some architectures add a control vector in only some of their blocks, and a file should mean one thing."""
+        if rule.operator != "add" or not (native := self._native_layers):
+            return rule
+        ignored = [layer for layer in rule.vector.layers if layer and layer not in native]
+        if not ignored:
+            return rule
+        where = (
+            f"In the {self.info.architecture!r} architecture, llama.cpp adds no vector at layer {spell_layers(ignored)}"
+        )
+        if len(ignored) == len(rule.vector.layers):
+            raise Error(f"{where}, and this one has no other.")
+        self.info.warn_once(str(ignored), f"{where}, so that part of this one is left out.")
+        return replace(rule, vector=rule.vector.only({0, *native}))
+
+    @cached_property
+    def _native_layers(self) -> list[int]:
+        return self.native_layers()
 
     @contextmanager
     def _open(self, lock: AbstractContextManager[object]) -> Iterator[None]:
@@ -204,8 +253,17 @@ class LlamaBackend(Backend):
         return Scoring(prompt, continuation, rules)
 
 
-def check_limits(context: int, threads: int | None, parallel: int | None) -> None:
-    limits = [("context", context, 0, 2**24), ("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+def _usual_sequences(weights: Weights) -> int:
+    """Each one costs a recurrent state, or a sliding window of its own."""
+    if weights.is_recurrent:
+        return 8
+    return (
+        min(32, max(4, _WINDOW_CELLS // weights.window)) if weights.window and weights.context > _WINDOW_CELLS else 32
+    )
+
+
+def check_limits(threads: int | None, parallel: int | None) -> None:
+    limits = [("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
     for name, value, low, high in limits:
         if value is not None and not low <= value <= high:
             raise Error(f"{name} must be from {low} to {high:,}, not {value}.")

@@ -11,10 +11,11 @@ from ggsteer_convert import Array
 from ...core import progress
 from ...core.errors import Error
 from ...core.prefix_tree import TreeBatch
-from ...core.tokenizer import Tokens
+from ...core.prompts import Tokens
 from ..capture import Capture, Links, Reads, Receiver
 from .batch import MOST_SEQUENCES, Rows
-from .context import PASS_ROWS, Collection, Context, Link
+from .context import Collection, Context, Link
+from .placement import PASS_ROWS
 from .plan import Plan, Rules
 from .turns import Turns
 from .weights import Weights

@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import llama_cpp
@@ -16,15 +16,12 @@ from ...core.errors import Error
 from . import _tap
 from .batch import Batch, Rows
 from .native import Quiet, ggml
+from .placement import PASS_ROWS
 from .weights import Weights
 
-PASS_ROWS = 512
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 type Link = tuple[int, int, float]  # row, target, weight
-
-
-class Unsupported(Error):
-    """By this architecture's graph."""
 
 
 @dataclass(frozen=True)
@@ -46,23 +43,20 @@ class Context:
         self.tap = _tap.Tap(ggml(), weights.info.blocks, weights.info.width)
         self.rows_evaluated = 0
         self._logits: dict[int, Array] = {}
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = max(cells, PASS_ROWS)  # llama.cpp would shrink the batch to a smaller context
-        params.n_batch = params.n_ubatch = PASS_ROWS
-        params.n_seq_max = sequences
+        params = weights.placement.context_params(cells, sequences)
         params.n_threads = params.n_threads_batch = threads
-        params.kv_unified = True  # several streams would reorder the rows
-        params.swa_full = True  # so that prefixes of a sliding-window cache usually survive
-        params.no_perf = True
         params.cb_eval = ctypes.cast(self.tap.callback, llama_cpp.ggml_backend_sched_eval_callback)
         params.cb_eval_user_data = self.tap.address
-        if for_capture:
+        params.swa_full = for_capture  # so that the prefixes that texts share survive
+        # Where its embeddings are not one row wide, llama.cpp may read past their end.
+        if for_capture and llama_cpp.llama_model_n_embd_out(weights.pointer) == weights.info.width:
             params.embeddings = True
             params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_LAST  # a pooled context skips the unembedding
         with Quiet() as log:
             self.pointer = llama_cpp.llama_init_from_model(weights.pointer, params)
         if not self.pointer:
             raise Error(f"llama.cpp cannot make a context of {cells:,} tokens: {log.reason}. Try a smaller -c.")
+        self.address: int = ctypes.cast(self.pointer, ctypes.c_void_p).value or 0
         self._free = weakref.finalize(self, _free, self.pointer, self.tap, weights)
         self._memory = llama_cpp.llama_get_memory(self.pointer)
         if not self._memory or llama_cpp.llama_model_has_encoder(weights.pointer):
@@ -71,24 +65,24 @@ class Context:
         self._may_stop_early = not (weights.on_device and weights.field("{}.expert_count"))
         self._batch = Batch(PASS_ROWS)
         weights.adapters.apply(self.pointer)
-        if not for_capture:
-            set_native_vector(self.pointer, np.zeros((weights.info.blocks, weights.info.width), np.float32))
         self._inspect_graph()
-        if weights.on_device and not for_capture:
+        if for_capture:
+            self.tap.add_in_graph = False  # the rows come to the host anyway
+        elif weights.on_device:
             self._try_adding_in_graph()
 
     def close(self) -> None:
         self._free()
         del self.tap  # its operands hold device memory
 
-    def unsupported(self, reason: object) -> Unsupported:
-        return Unsupported(
-            f"The {self.weights.info.architecture!r} architecture cannot be steered or read so: {reason}."
-        )
+    def unsupported(self, reason: object) -> Error:
+        return Error(f"The {self.weights.info.architecture!r} architecture cannot be steered or read so: {reason}.")
 
     def evaluate(self, rows: Rows, collection: Collection | None = None) -> bool:
         """False if the cache has no room. Where `regroups` is set, the rows must be equally many of each sequence,
         in order, with no gap between the sequences' numbers."""
+        if not self._selects_outputs:
+            rows = replace(rows, outputs=[True] * len(rows.tokens))
         self.tap.begin(rows.terms, rows.projections, rows.outputs)
         if collection:
             self.tap.collect(
@@ -133,6 +127,18 @@ class Context:
         window = self.weights.window
         return not window or llama_cpp.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - window)
 
+    def checkpoint(self, sequence: int) -> Any:
+        """The part of a sequence's cache that cannot be cut short: a recurrent state, or a sliding window."""
+        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(self.pointer, sequence, _PARTIAL))()
+        llama_cpp.llama_state_seq_get_data_ext(self.pointer, state, len(state), sequence, _PARTIAL)
+        return state
+
+    def restore(self, sequence: int, state: Any, length: int) -> bool:
+        """Takes a sequence back to a checkpoint of its first `length` tokens."""
+        with Quiet():
+            read = llama_cpp.llama_state_seq_set_data_ext(self.pointer, state, len(state), sequence, _PARTIAL)
+        return read == len(state) and self.truncate(sequence, length)
+
     def share(self, source: int, destination: int, length: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, destination, 0, length)
 
@@ -141,20 +147,25 @@ class Context:
 
     def _inspect_graph(self) -> None:
         """Looks at where the graph shows each block, and at whether it keeps unequal sequences in one pass."""
-        self.regroups = self.weights.is_recurrent
-        for rows in ([] if self.regroups else [Rows().add([0, 0], 0, 0).add([0], 0, 1)]) + [Rows().add([0, 0], 0, 0)]:
+        marks = np.zeros((self.weights.info.blocks, self.weights.info.width), np.float32)
+        marks[:, 0], marks[:, 1] = _tap.MARK, _tap.MARK * np.arange(len(marks))
+        set_native_vector(self.pointer, marks)
+        unequal, alone = Rows().add([0, 0], 0, 0).add([0], 0, 1), Rows().add([0, 0, 0], 0, 0)
+        for rows in [alone] if self.weights.is_recurrent else [unequal, alone]:
             self.tap.begin_inspection()
             self._batch.decode(self.pointer, rows)
             self.clear()
-            if self.tap.blocks[0].rows == len(rows.tokens):
-                return
-            self.regroups = True
+            if (layout := self.tap.layout).keeps_rows:
+                break
+        self.regroups = rows is alone
+        self.native_layers = [block for block, seen in enumerate(layout.blocks) if seen.adds_vector]
+        self._selects_outputs = layout.selects_outputs
 
     def _try_adding_in_graph(self) -> None:
         """A device's kernels might ignore the operand that the tap swaps in. Then edit copies of the rows instead."""
         info = self.weights.info
         direction = np.random.default_rng(0).standard_normal(info.width, np.float32)
-        edits = {block: (direction, 0.0, 0.0) for block, seen in enumerate(self.tap.blocks) if seen.adds_vector}
+        edits = dict.fromkeys(self.native_layers, (direction, 0.0, 0.0))
         term = _tap.Term(_tap.Operator.add, edits, False, None)
         rows = Rows().add([0], 0, 0, ((term, 10.0),)).add([0], 0, 1, ((term, -10.0),))
         results = []

@@ -39,8 +39,8 @@ class Source:
     checkpoint: str | None = None  # the repository or folder that it was converted from
 
 
-def find(source: str | os.PathLike[str] | None) -> Source:
-    found, quantization = locate(source)
+def find(source: str | os.PathLike[str] | None, file: str | None = None, revision: str | None = None) -> Source:
+    found, quantization = locate(source, file, revision)
     if isinstance(found, Checkpoint):
         return Source(_converted(found, quantization or "Q4_0"), found.origin)
     return Source(quantized(found, quantization) if quantization else found)
@@ -76,8 +76,10 @@ def _converted(source: Checkpoint, quantization: str) -> Path:
     @file_errors()
     def convert() -> None:
         if not Path(source.origin).is_dir():
-            read_config(hub.download(source.origin, "config.json"))  # refuses before gigabytes are fetched
-        folder = hub.checkpoint_folder(source.origin)
+            read_config(
+                hub.download(source.origin, "config.json", source.revision)
+            )  # refuses before gigabytes are fetched
+        folder = hub.checkpoint_folder(source.origin, source.revision)
         note(f"Converting {source.name} to GGUF, once.")
         checkpoint.convert(folder, original, source.name, lambda model: _check_token_ids(model, folder))
 

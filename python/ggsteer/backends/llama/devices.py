@@ -40,6 +40,15 @@ def remote(endpoints: Sequence[str]) -> list[int]:
     return devices
 
 
+def buffer_type(name: str, devices: Sequence[int]) -> int:
+    """Of the CPU or one of these devices."""
+    kinds = map(function("ggml_backend_dev_buffer_type", c_void_p, c_void_p), [*_local(_CPU), *devices])
+    known = {function("ggml_backend_buft_name", c_char_p, c_void_p)(kind).decode(): kind for kind in kinds}
+    if name not in known:
+        raise Error(f"There is no buffer {name!r}; there are {', '.join(known)}.")
+    return known[name]
+
+
 def serve_devices(endpoint: str, threads: int | None) -> None:
     """Lends this machine's GPUs, or else its CPU, to other processes. Returns only by failing."""
     _check(endpoint)

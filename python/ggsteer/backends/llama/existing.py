@@ -12,7 +12,7 @@ import numpy as np
 from ...core.errors import Error
 from ...core.steering import Steer
 from ...core.vector import Vector, spell_layers
-from ...store.models import shards_of
+from ...store.gguf_names import shards_of
 from .context import Context, set_native_vector
 from .devices import local_gpus
 from .weights import Weights
@@ -53,7 +53,7 @@ class _Steered:
         weights = borrowed_weights(llm)
         self.info = weights.info
         inspected = Context(weights, 256, 2, llm.n_threads)
-        self.steerable = {block for block, seen in enumerate(inspected.tap.blocks) if seen.adds_vector}
+        self.steerable = set(inspected.native_layers)
         inspected.close()
         self.vector: Vector | None = None
         self._blocks: dict[object, Vector | None] = {}  # those that are open, the newest last

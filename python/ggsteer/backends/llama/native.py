@@ -4,6 +4,8 @@ import ctypes
 import os
 import sys
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -36,6 +38,31 @@ def ggml() -> _tap.Ggml:
     with Quiet():
         llama_cpp.llama_backend_init()
     return table
+
+
+@cache
+def bridge() -> Any:
+    """The module of _bridge.pyi. It calls a library that llama-cpp-python installs beside its package."""
+    ggml()
+    found = sorted(Path(llama_cpp.__file__).parents[1].glob("lib*/libllama-common.*"))
+    try:
+        ctypes.CDLL(bindings._lib._name, ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(found[0]), ctypes.RTLD_GLOBAL)
+        module = import_module("._bridge", __package__)
+    except (IndexError, OSError, ImportError) as fault:
+        raise Error(
+            f"This build of llama-cpp-python has no libllama-common that fits ggsteer ({fault}). Build it from source: "
+            f"pip install --force-reinstall --no-deps --no-binary :all: llama-cpp-python=={llama_cpp.__version__}"
+        ) from fault
+    if not os.environ.get("GGSTEER_VERBOSE"):
+        module.silence()
+    return module
+
+
+def builtin_templates() -> list[str]:
+    names = (ctypes.c_char_p * llama_cpp.llama_chat_builtin_templates(None, 0))()
+    llama_cpp.llama_chat_builtin_templates(names, len(names))
+    return [name.decode() for name in names]
 
 
 class Quiet:

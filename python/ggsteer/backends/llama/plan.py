@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 from ggsteer_convert import Array
 
 from ...core.operators import OPERATORS
+from ...core.replies import ReplyPart
 from ...core.steering import ALWAYS, Gate, Reading, Rule, Shift, unit
 from . import _tap
 from .batch import ScaledTerms
@@ -58,8 +59,8 @@ class _Part:
             self.shallow = _term(rule, shallow)
             self.gated = _term(rule, layers[len(shallow) :], rule.gate)
 
-    def terms(self, step: int, factor: float) -> ScaledTerms:
-        strength = self.rule.strength * factor * self.timing.factor(step)
+    def terms(self, step: int, part: ReplyPart | None, factor: float) -> ScaledTerms:
+        strength = self.rule.strength * factor * self.timing.factor(step, part)
         gate = self.rule.gate
         if gate is None or (gate.latch and self.gate_open):
             return ((self.whole, strength),) if strength else ()
@@ -79,10 +80,12 @@ class Plan:
         self.is_gated = any(rule.gate for rule in rules)
         self._is_constant = not self.is_gated and all(rule.timing == ALWAYS for rule in rules)
 
-    def terms(self, steps: range) -> list[ScaledTerms]:
+    def terms(self, steps: range, writing: ReplyPart | None = "answer") -> list[ScaledTerms]:
         if self._is_constant and len(steps) > 1:
             return self.terms(steps[:1]) * len(steps)
-        return [tuple(term for part in self._parts for term in part.terms(step, self.factor)) for step in steps]
+        return [
+            tuple(term for part in self._parts for term in part.terms(step, writing, self.factor)) for step in steps
+        ]
 
     def shift(self, logits: Array) -> None:
         for shift in self._shifts:

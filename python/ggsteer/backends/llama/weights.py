@@ -17,19 +17,26 @@ from ggsteer_convert import Array
 from ...core.errors import Error
 from ...core.files import check_gguf_magic
 from ...core.model_info import ModelInfo
-from ...core.tokenizer import Tokenizer
-from ...store.models import shards_of
-from . import devices
+from ...core.prompts import Prompt
+from ...core.sampling import Sampling
+from ...store.gguf_names import shards_of
+from ..tokenizer import Tokenizer
 from .adapters import Adapters
 from .model_files import UNMAPPING, ModelFiles, release_pages
 from .native import Quiet, ggml
+from .placement import Fitted, Placement
 from .tensors import Tensors
+lazy from ..chat import Session, Template
 
 
 class Weights:
     def __init__(self, pointer: Any, shards: Sequence[Path], on_device: bool) -> None:
         """Borrows a model that someone else will free."""
         self.pointer = pointer
+        self.address: int = ctypes.cast(pointer, ctypes.c_void_p).value or 0
+        self.placement = Placement()
+        self.context = self.placement.fit_ctx  # the tokens that all sequences share
+        self._fitted: Fitted | None = None  # whose arrays llama.cpp may go on pointing to
         self.path = shards[0].absolute()
         self.files = ModelFiles(shards)
         self.on_device = on_device
@@ -54,8 +61,7 @@ class Weights:
     def load(
         cls,
         source: Path | Sequence[Path],
-        gpu_layers: int = -1,
-        rpc: Sequence[str] = (),
+        placement: Placement | None = None,
         vocabulary_only: bool = False,
         as_stored: bool = False,
     ) -> Weights:
@@ -68,17 +74,14 @@ class Weights:
         for shard in shards:
             check_gguf_magic(shard, "a model")
         ggml()
-        chosen = [] if as_stored else devices.remote(rpc) + devices.local_gpus()
-        device_list = (ctypes.c_void_p * (len(chosen) + 1))(*chosen)
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = gpu_layers
+        placement = placement or Placement()
+        fitted = Fitted(placement, shards, on_cpu=as_stored or vocabulary_only)
+        params = fitted.params
         params.vocab_only = vocabulary_only
         if as_stored:
             release_pages(shards)
             params.n_gpu_layers, params.use_extra_bufts = 0, False
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
-        if rpc or as_stored:
-            params.devices = ctypes.cast(device_list, ctypes.c_void_p)
         names = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
         with Quiet() as log:
             pointer = llama_cpp.llama_model_load_from_splits(names, len(names), params)
@@ -86,7 +89,11 @@ class Weights:
             raise Error(f"{path} is a control vector, not a model. Give it to --steer.")
         if not pointer:
             raise Error(f"llama.cpp cannot load {path}: {log.reason}.")
-        weights = cls(pointer, shards, on_device=bool(chosen))
+        weights = cls(pointer, shards, on_device=bool(fitted.devices))
+        weights.placement, weights._fitted = placement, fitted
+        weights.context = fitted.context or weights.trained_length
+        if placement.context is None and fitted.devices:
+            weights.context = max(placement.fit_ctx, min(weights.context, weights.trained_length))
         weights.close = weakref.finalize(weights, _free, pointer, weights.files)
         return weights
 
@@ -115,11 +122,15 @@ def _final_norm(files: ModelFiles) -> Array | None:
 
 
 class Vocabulary(Tokenizer):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, template: str | None = None, options: Sampling | None = None) -> None:
+        """`template` replaces the model's own."""
         self._weights = weights
+        self.size = weights.vocabulary_size
+        self.chat_options = options or {}
         self._in_reply: dict[int, bytes | None] = {}
-        template = llama_cpp.llama_model_chat_template(weights.pointer, None)
-        self.template = template.decode(errors="replace") if template else None
+        own = llama_cpp.llama_model_chat_template(weights.pointer, None)
+        self._own_template = own.decode(errors="replace") if own else None
+        self.template = template or self._own_template
         bos, eos = llama_cpp.llama_vocab_bos(self._pointer), llama_cpp.llama_vocab_eos(self._pointer)
         self.bos = bos if bos >= 0 else None
         self.eos = eos if eos >= 0 else None
@@ -130,6 +141,13 @@ class Vocabulary(Tokenizer):
         if not getattr(self._weights.close, "alive", True):
             raise Error("The model is closed.")
         return self._weights.vocabulary
+
+    def _load_template(self, source: str) -> Template:
+        return Template(source, self._weights.address, is_own=source == self._own_template)
+
+    def session(self, prompt: Prompt, system: str | None, options: Sampling) -> tuple[str, Session]:
+        self._pointer  # noqa: B018  (a template points into the vocabulary)
+        return super().session(prompt, system, options)
 
     def _split(self, text: str) -> list[int]:
         encoded = text.encode()
@@ -164,7 +182,3 @@ class Vocabulary(Tokenizer):
 
     def ends_reply(self, token: int) -> bool:
         return llama_cpp.llama_vocab_is_eog(self._pointer, token)
-
-    def check(self, token: int) -> None:
-        if not 0 <= token < self._weights.vocabulary_size:
-            raise Error(f"The model's tokens are 0 to {self._weights.vocabulary_size - 1}, not {token}.")

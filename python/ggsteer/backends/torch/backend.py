@@ -16,11 +16,12 @@ from ggsteer_convert import Array
 from ...core import progress
 from ...core.errors import Error
 from ...core.prefix_tree import PrefixTree
+from ...core.prompts import Tokens
 from ...core.steering import Steer
-from ...core.tokenizer import Tokenizer, Tokens
 from ...store import hub
 from ..capture import Capture, Links, Receiver
 from ..interface import Backend, Branches
+from ..tokenizer import Tokenizer
 from . import processes
 from .forward import ModuleForward
 from .hooks import StopEarly, adding, directions_of, info_of, watching
@@ -29,19 +30,19 @@ from .packing import as_padded, as_tree
 
 
 def load_checkpoint(
-    source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None
+    source: Any, tokenizer: Any = None, *, device: str | None = None, dtype: Any = None, revision: str | None = None
 ) -> TorchBackend:
     """Gives a model to train on in PyTorch: from a repository, a folder, or a transformers model and its tokenizer.
 
-    `device` is a PyTorch device, or "auto" to spread a large model over all GPUs.
+    `device` is a PyTorch device, or "auto" to spread a large model over all GPUs. `revision` is the repository's.
     """
     is_loaded = isinstance(source, torch.nn.Module)
     name = source.config.name_or_path if is_loaded else str(source)
     if tokenizer is None:
-        tokenizer = from_pretrained(AutoTokenizer, hub.checkpoint_folder(name))
+        tokenizer = from_pretrained(AutoTokenizer, hub.checkpoint_folder(name, revision))
     if not is_loaded and processes.launched() and (device == "auto" or ":" in (device or "")):
         raise Error(f"Under torchrun each process takes its own GPU, so the device cannot be {device!r}.")
-    module = source if is_loaded else load_module(hub.checkpoint_folder(name), device, dtype)
+    module = source if is_loaded else load_module(hub.checkpoint_folder(name, revision), device, dtype)
     return TorchBackend(module, _Vocabulary(tokenizer), Path(name).resolve().name if Path(name).is_dir() else name)
 
 
@@ -186,6 +187,7 @@ class _Vocabulary(Tokenizer):
         self._source = source
         self.template = source.get_chat_template() if source.chat_template else None
         self.bos, self.eos = source.bos_token_id, source.eos_token_id
+        self.size = len(source)
         self.adds_bos = source.encode("a")[0] == self.bos
         self._controls = {token for token, added in source.added_tokens_decoder.items() if added.special}
 

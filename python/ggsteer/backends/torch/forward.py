@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.prefix_tree import PrefixTree
-from ...core.tokenizer import Tokens
+from ...core.prompts import Tokens
 from ..capture import Reads
 from ..differentiable import Differentiable
 from ..interface import Backend

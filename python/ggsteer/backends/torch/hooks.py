@@ -21,7 +21,10 @@ class StopEarly(Exception):
 
 def blocks_of(module: Any) -> torch.nn.ModuleList:
     count = module.config.get_text_config().num_hidden_layers
-    lists = [part for part in module.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count]
+    # A vision tower beside the decoder may have as many blocks, and larger ones.
+    lists = [
+        part for part in module.get_decoder().modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count
+    ]
     if not lists:
         raise Error(f"Cannot find the {count} blocks of this {module.config.model_type!r} model.")
     return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))

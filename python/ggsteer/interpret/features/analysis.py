@@ -13,8 +13,8 @@ from ...contrast.encoding import check_sides_differ
 from ...core.errors import Error
 from ...core.files import file_errors
 from ...core.probabilities import largest
+from ...core.prompts import Tokens
 from ...core.steering import Steer, unit
-from ...core.tokenizer import Tokens
 from ...core.vector import Vector
 from ...training.teacher import material
 from ..unembedding import Unembedding

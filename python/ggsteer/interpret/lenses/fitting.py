@@ -16,7 +16,7 @@ from ...core import progress
 from ...core.errors import Error
 from ...core.extras import require_extra
 from ...core.probabilities import divergence, log_softmax
-from ...core.tokenizer import Tokens
+from ...core.prompts import Tokens
 from ...training.teacher import material
 from ...training.trainer import check_settings
 from ..unembedding import Unembedding

@@ -16,8 +16,8 @@ from ...core import progress
 from ...core.errors import Error
 from ...core.files import file_errors
 from ...core.probabilities import log_softmax
+from ...core.prompts import Tokens
 from ...core.steering import Steer
-from ...core.tokenizer import Tokens
 from ...core.vector import Metadata, Vector
 from ..pictures import Grid
 from ..unembedding import Unembedding

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 from ...backends.interface import Backend
 from ...core import progress
 from ...core.errors import Error, finite
+from ...core.prompts import Prompt
 from ...core.steering import Monitor, Reading
-from ...core.tokenizer import Prompt
 from ...store.cache import digest, remembered
 from ...training.teacher import material
 from .probe import Probe
@@ -47,8 +48,9 @@ def monitor(
         peaks, at_once = [], min(model.most_branches, len(pool))  # a repeated prompt needs another seed
         with progress.stage("Answering", len(asked)) as advance:
             for start in range(0, len(asked), at_once):
-                some, raw = asked[start : start + at_once], model.tokenizer.template is None
-                replies = model.batch(some, raw=raw, watch=[probe], seed=start, max_tokens=max_tokens)
+                some = asked[start : start + at_once]
+                answer = model.answers if model.tokenizer.template else partial(model.batch, raw=True)
+                replies = answer(some, watch=[probe], seed=start, max_tokens=max_tokens)
                 peaks += [peak(draft, [token.readings[0] for token in reply.tokens]) for reply in replies]
                 advance(len(some))
         return peaks

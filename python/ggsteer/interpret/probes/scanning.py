@@ -13,8 +13,8 @@ from ...contrast.encoding import Read, encode, rendered
 from ...contrast.examples import Example, exchange
 from ...core.errors import Error
 from ...core.prefix_tree import common_length
+from ...core.prompts import Tokens, conversation
 from ...core.steering import Reading, Steer
-from ...core.tokenizer import Tokens, conversation
 from .probe import Framing, Probe
 
 _GAP = "\ufdd1"  # a noncharacter, which stands in for a text to show where its frame puts it

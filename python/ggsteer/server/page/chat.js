@@ -2,21 +2,25 @@ import { choices } from "./api.js";
 import { describe, steering } from "./dials.js";
 import { byId, element, reporting, shade } from "./dom.js";
 
-const MOST_TOKENS = 400;
 // The unsteered side has a conversation of its own, or it would imitate the steered replies.
 let histories = { steered: [], plain: [] };
 let writing = null;
 
 async function answer(replies, title, messages, steer, seed) {
   const text = element("p");
+  const thought = element("p", { className: "thought" });
   replies.append(element("article", { className: steer.length ? "reply steered" : "reply" }, element("h3", {}, title), text));
   const log = byId("log");
   const probe = byId("probe").value;
-  const body = { messages, steer, seed, temperature: 0.3, max_tokens: MOST_TOKENS, watch: probe ? [probe] : [] };
+  const body = { messages, steer, seed, temperature: 0.3, watch: probe ? [probe] : [] };
   const paint = ({ text, scores }) => shade(element("span", { title: `${probe} ${scores[probe].toFixed(2)}` }, text), scores[probe] / 2);
   try {
     for await (const choice of choices(body, writing.signal)) {
       const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 120;
+      if (choice.delta.reasoning_content) {
+        text.before(thought);
+        thought.append(choice.delta.reasoning_content);
+      }
       text.append(...(choice.watch?.map(paint) ?? [choice.delta.content]));
       if (follows) log.scrollTop = log.scrollHeight;
     }

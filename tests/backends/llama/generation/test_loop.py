@@ -17,7 +17,6 @@ from common import free_port
 from ggsteer import Error, Gate, Reading, Rule, When
 from ggsteer.backends.llama.batch import Rows
 from ggsteer.backends.llama.generation.sampler import Sampler
-from ggsteer.core.sampling import with_defaults
 from tiny import BLOCKS, distance, random_vector
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_end": True}
@@ -138,12 +137,12 @@ def test_sampling_options(model):
 
 @pytest.mark.parametrize("top_k", [1, 3, 40, 5000])
 def test_sampling_from_the_head_equals_llama_cpps_own(model, top_k):
-    options = with_defaults({"top_k": top_k, "temperature": 2.0, "min_p": 0, "seed": 5})
-    ours, stock = (Sampler(options, model.weights, []) for _ in range(2))
+    options = {"top_k": top_k, "temperature": 2.0, "min_p": 0, "seed": 5}
+    ours, stock = (Sampler(options, model.weights, [], None) for _ in range(2))
     context = model.backend.loop.context
     context.evaluate(Rows().add(range(50), 0, 0))
     for row in range(50):
-        assert ours.choose(context.logits(row), 0) == llama_cpp.llama_sampler_sample(stock._chain, context.pointer, row)
+        assert ours.choose(context, row, context.logits(row), 0) == stock._native.sample(context.address, row)
 
 
 def test_stop_texts_and_split_characters(small):

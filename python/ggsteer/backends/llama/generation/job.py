@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from ggsteer_convert import Array
 
+from ....core.prompts import Tokens
+from ....core.replies import ReplyPart
 from ....core.steering import Reading
-from ....core.tokenizer import Tokens
 from ..batch import ScaledTerms
 from ..context import Context
 from ..plan import Plan, Rules, projection_of
@@ -23,6 +24,8 @@ class Job(ABC):
         self.projections = [projection_of(reading) for reading in watch]
         self.next_output = len(prompt) - 1  # the first position whose logits it has yet to receive
         self.cached_tokens = 0
+        self.writing: ReplyPart | None = "answer"  # the part that its next token belongs to
+        self.checkpoint_at = 0  # the start of the prompt that a conversation's next turn is sure to share
         self.wanted = True  # someone is waiting for it
         self.finished = False
         self.fault: Exception | None = None
@@ -30,7 +33,7 @@ class Job(ABC):
     def settle_terms(self) -> None:
         """As late as possible, so that a change of steering reaches the very next token."""
         first_step = len(self.terms) - self.prompt_length + 1
-        self.terms += self.plan.terms(range(first_step, len(self.tokens) - self.prompt_length + 1))
+        self.terms += self.plan.terms(range(first_step, len(self.tokens) - self.prompt_length + 1), self.writing)
 
     def fail(self, fault: Exception) -> None:
         self.fault = fault

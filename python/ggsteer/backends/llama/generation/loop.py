@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from itertools import chain, groupby
+from itertools import groupby
 
 from ....core.errors import Error
-from ..batch import Aborted, Rows, ScaledTerms
-from ..context import PASS_ROWS, Context, Unsupported
+from ..batch import Aborted, Rows
+from ..context import Context
+from ..placement import PASS_ROWS
 from ..turns import Turns
 from .job import Job
 from .slots import Slots
@@ -26,7 +27,6 @@ class Loop:
         self._turns = turns
         self._jobs: list[Job] = []
         self._crowded = False  # the cache overflowed, so admit nothing until a job ends
-        self._mixes_steering = True  # in one pass, which needs each block to keep one row for each token
         self._last_company = -math.inf  # when a job last shared the model
         self._closed = False
 
@@ -54,7 +54,7 @@ class Loop:
     def step(self) -> None:
         with self._turns:
             try:
-                for runs in chain.from_iterable(map(self._passes, self._compatible(self._admit()))):
+                for runs in self._passes(self._admit()):
                     if not self._evaluate(runs):
                         break
             except BaseException:
@@ -83,17 +83,10 @@ class Loop:
                 running.append(job)
         return running
 
-    def _compatible(self, jobs: list[Job]) -> list[list[Job]]:
-        if self._mixes_steering:
-            return [jobs]
-        groups: dict[ScaledTerms, list[Job]] = {}
-        for job in jobs:
-            groups.setdefault(job.terms[-1], []).append(job)
-        return list(groups.values())
-
     def _passes(self, jobs: list[Job]) -> list[list[_Run]]:
         held = self.slots.held
-        runs = [(job, min(len(job.terms) - held[job].length, PASS_ROWS)) for job in jobs]
+        stops = {job: job.checkpoint_at if held[job].length < job.checkpoint_at else len(job.terms) for job in jobs}
+        runs = [(job, min(stop - held[job].length, PASS_ROWS)) for job, stop in stops.items()]
         runs = [run for run in runs if run[1] > 0]
         if self.context.regroups:
             singles = sorted((run for run in runs if run[1] == 1), key=lambda run: held[run[0]].sequence)
@@ -142,18 +135,15 @@ class Loop:
             self._last_company = time.monotonic()
             return False
         except Error as fault:
-            if self._mixes_steering and isinstance(fault, Unsupported) and len({job.terms[-1] for job, _ in runs}) > 1:
-                self._mixes_steering = False  # as in Gemma 3n and Gemma 4; the jobs start again, apart
-            else:
-                for job, _ in runs:
-                    job.fail(fault)
+            for job, _ in runs:
+                job.fail(fault)
             self.slots.clear()
             return False
 
         first_row = 0
         sound = True
         for job, count in runs:
-            self.slots.held[job].length += count
+            self.slots.advance(job, count)
             for row in range(first_row, first_row + count):
                 if rows.outputs[row] and not job.finished:
                     sound &= self._deliver(job, row)

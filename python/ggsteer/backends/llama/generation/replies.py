@@ -10,10 +10,10 @@ from ggsteer_convert import Array
 
 from ....core.errors import Error, finite
 from ....core.probabilities import largest, log_softmax
-from ....core.replies import Finish, Reply, Token
-from ....core.sampling import Sampling
-from ....core.steering import Monitor, Reading
-from ....core.tokenizer import Tokens
+from ....core.replies import Finish, Reply, Token, ToolCall
+from ....core.sampling import USUAL_ANSWER
+from ....core.steering import Monitor
+from ...interface import Request
 from ..context import Context
 from ..plan import Plan, Rules
 from ..weights import Vocabulary
@@ -25,8 +25,8 @@ from .sampler import Sampler
 class _Text:
     """Bytes to text, holding back whatever could still turn into a stop text."""
 
-    def __init__(self, stops: str | Sequence[str]) -> None:
-        self._stops = [stops] if isinstance(stops, str) else list(stops)
+    def __init__(self, stops: str | Sequence[str], more: Sequence[str]) -> None:
+        self._stops = [*([stops] if isinstance(stops, str) else stops), *more]
         if not all(isinstance(stop, str) and stop for stop in self._stops):
             raise Error(f"A stop is a text that is not empty, not {stops!r}.")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -48,21 +48,27 @@ class _Text:
 class Generation(Job):
     def __init__(
         self,
-        prompt: Tokens,
+        request: Request,
         rules: Rules,
-        watch: Sequence[Reading],
-        options: Sampling,
         tokenizer: Vocabulary,
         sampler: Sampler,
         room: int,
     ) -> None:
-        super().__init__(prompt, rules, watch)
+        """`room` is how many tokens the context has left."""
+        options, watch, session = request.sampling, request.watch, request.session
+        super().__init__(request.tokens, rules, watch)
         self._tokenizer = tokenizer
         self._sampler = sampler
-        self._text = _Text(options["stop"])
-        self._ignore_end = options["ignore_end"]
-        self._limit = room if options["max_tokens"] is None else min(room, options["max_tokens"])
-        self._logprobs = options["logprobs"]
+        self._session = session
+        self._markup = session.native.markup if session else set()
+        self._text = _Text(options.get("stop", ()), session.native.stops if session else ())
+        self._ignore_end = options.get("ignore_end", False)
+        self._room = room
+        self._limit = room if (limit := options.get("max_tokens", USUAL_ANSWER)) is None else limit
+        self._thinks_freely = "max_tokens" not in options
+        self._logprobs = options.get("logprobs")
+        self._tool_calls: list[ToolCall] = []
+        self.writing = session.part if session else "answer"
         self._monitors = [(n, each) for n, each in enumerate(watch) if isinstance(each, Monitor)]
         self._monitored: list[list[float]] = [[] for _ in watch]
         self.alarms: list[int | None] = [None] * len(watch)
@@ -72,22 +78,28 @@ class Generation(Job):
         self.runs_ahead = True  # else it pauses after each token
 
     def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
-        token = self._sampler.choose(logits, likeliest)
+        token = self._sampler.choose(context, row, logits, likeliest)
         while (ended := (piece := self._tokenizer.in_reply(token)) is None) and self._ignore_end:
             logits[token] = -math.inf
-            token = self._sampler.choose(logits, int(logits.argmax()))
+            token = self._sampler.choose(context, row, logits, int(logits.argmax()))
         self._sampler.accept(token)
         readings = tuple(context.tap.readings(row)) if self.projections else ()
-        last = ended or len(self.written) + 1 == self._limit
+        self._limit += self._thinks_freely and self.writing == "thinking"
+        last = ended or len(self.written) + 1 == min(self._limit, self._room)
         if self._monitors and self._must_stop(None if ended else readings, last):
             self.finish, self.finished = "alarm", True
             return
-        text = self._text.add(piece or b"", last)
+        piece = self._tokenizer.piece(token) if token in self._markup else piece or b""
+        thought, text = "", self._text.add(piece, last)
+        if session := self._session:
+            thought, text = session.feed(text, token if text.encode() == piece else -1, last or self._text.stopped)
+            self.writing = session.part
+            self._tool_calls = session.tool_calls if ended or self._text.stopped else []
         self.wanted = self.runs_ahead
         if not ended:
             self.tokens.append(token)
-        if text or not ended:
-            chosen = Token(token, text, readings)
+        if text or thought or not ended:
+            chosen = Token(token, text, readings, reasoning=thought)
             self.written.append(chosen if self._logprobs is None else _with_logprobs(chosen, logits, self._logprobs))
         if ended or self._text.stopped:
             self.finish = "stop"
@@ -96,8 +108,10 @@ class Generation(Job):
     def reply(self) -> Reply:
         if self.fault:
             raise self.fault
-        text = "".join(token.text for token in self.written)
-        return Reply(text, list(self.written), self.finish, self.prompt_length, self.cached_tokens, list(self.alarms))
+        tokens = list(self.written)
+        text, thought = "".join(token.text for token in tokens), "".join(token.reasoning for token in tokens)
+        counts = self.prompt_length, self.cached_tokens
+        return Reply(text, tokens, self.finish, *counts, list(self.alarms), thought, self._tool_calls)
 
     def _must_stop(self, readings: Sequence[float] | None, last: bool) -> bool:
         stops = False

@@ -1,81 +1,87 @@
-"""Choosing the next token, with llama.cpp's samplers."""
+"""Choosing the next token, with llama.cpp's sampler chain."""
 
 import ctypes
-import math
-import secrets
-import weakref
+from contextlib import suppress
+from typing import Any
 
 import llama_cpp
-import numpy as np
 
 from ggsteer_convert import Array
 
 from ....core.errors import Error
-from ....core.sampling import Sampling
-from ....core.tokenizer import Tokens
+from ....core.prompts import Tokens
+from ....core.sampling import NUMBERS, Sampling, checked
+from ...chat import Session
 from .. import _tap
-from ..native import address
+from ..context import Context
+from ..native import Quiet, address, bridge
 from ..weights import Weights
-from .grammar import Grammar
+from .schemas import as_enforced
 
-_PENALTY_WINDOW = 64
+_NATIVE = {*NUMBERS, "samplers", "dry_sequence_breakers", "grammar", "reasoning_budget"}
+_AFTER_TOP_K = {"top_k", "top_p", "min_p", "temperature"}  # they never choose a token that top-k has dropped
+
+
+def model_defaults(weights: Weights) -> Sampling:
+    """The sampling options that its file carries."""
+    found: Any = {}
+    if sequence := weights.field("general.sampling.sequence"):
+        found["samplers"] = sequence.split(";")
+    for name, number in NUMBERS.items():
+        if number.key and (value := weights.field(f"general.sampling.{number.key}")):
+            with suppress(ValueError):  # such as a top_k of −1
+                found |= checked({name: type(number.high)(value)})
+    return found
 
 
 class Sampler:
-    def __init__(self, options: Sampling, weights: Weights, prompt: Tokens) -> None:
-        vocabulary_size, schema = weights.vocabulary_size, options["json_schema"]
-        if schema is not None and options["ignore_end"]:
-            raise Error("A JSON reply has to end, so json_schema does not go with ignore_end.")
-        self._grammar = None if schema is None else Grammar(weights, schema)
-        penalties = (options["repeat_penalty"], options["frequency_penalty"], options["presence_penalty"])
-        penalises = penalties != (1, 0, 0)
-        greedy = options["temperature"] < 1e-6
-        self._chain = self._penalties = None
-        self._head = (not penalises and options["top_k"]) or vocabulary_size
-        if greedy and not penalises:
-            return
-        stages = (
-            [llama_cpp.llama_sampler_init_penalties(vocabulary_size, _PENALTY_WINDOW, *penalties)] if penalises else []
-        )
-        if greedy:
-            stages.append(llama_cpp.llama_sampler_init_greedy())
-        else:
-            seed = secrets.randbits(32) if options["seed"] is None else options["seed"]
-            stages += [
-                llama_cpp.llama_sampler_init_top_k(options["top_k"]),
-                llama_cpp.llama_sampler_init_top_p(options["top_p"], 1),
-                llama_cpp.llama_sampler_init_min_p(options["min_p"], 1),
-                llama_cpp.llama_sampler_init_temp(options["temperature"]),
-                llama_cpp.llama_sampler_init_dist(seed % llama_cpp.LLAMA_DEFAULT_SEED),  # that one means random
-            ]
-        self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-        self._address = ctypes.cast(self._chain, ctypes.c_void_p).value or 0
-        weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain)
-        for stage in stages:
-            llama_cpp.llama_sampler_chain_add(self._chain, stage)
-        if penalises:
-            self._penalties = stages[0]
-            for token in prompt[-_PENALTY_WINDOW:]:
-                llama_cpp.llama_sampler_accept(self._penalties, token)
+    def __init__(self, options: Sampling, weights: Weights, prompt: Tokens, session: Session | None) -> None:
+        native, usual = bridge().Options(), bridge().Options()
+        given: dict[str, Any] = {name: value for name, value in options.items() if name in _NATIVE}
+        try:
+            for name, value in given.items():
+                setattr(native, name, value)
+            if len(native.samplers) < len(given.get("samplers", ())):
+                known = ", ".join([*usual.samplers, "adaptive_p"])
+                raise Error(f"{given['samplers']!r:.100} names a sampler that is not among {known}.")
+            if "seed" in options:
+                native.seed = (options["seed"] or 0) % llama_cpp.LLAMA_DEFAULT_SEED  # that one means random
+            if session:
+                native.follow(session.native)
+            elif (schema := options.get("json_schema")) is not None:
+                native.grammar = bridge().schema_grammar(as_enforced(schema))
+            changed = {name for name in _NATIVE if getattr(native, name) != getattr(usual, name)}
+            # The chain spends most of its time listing the vocabulary, which the commonest settings can do without.
+            is_plain = changed <= _AFTER_TOP_K and not _suppresses_tokens(weights)
+            self._is_greedy = is_plain and native.temperature < 1e-6
+            self._head = native.top_k if is_plain else 0
+            with Quiet() as log:
+                self._native = bridge().Sampler(weights.address, native, [] if is_plain else prompt)
+        except Error:
+            raise
+        except (RuntimeError, ValueError, TypeError) as fault:
+            reason = log.reason if "parse grammar" in str(fault) else " ".join(str(fault).split())
+            raise Error(f"llama.cpp cannot sample with these options: {reason:.300}.") from fault
 
-    def choose(self, logits: Array, likeliest: int) -> int:
-        token = self._draw(logits, likeliest)
-        # Testing the whole vocabulary is slow, and most draws fit the grammar as they are.
-        if self._grammar and not self._grammar.allows([token])[0]:
-            allowed = self._grammar.allows(range(len(logits)))
-            if not allowed.any():
-                raise Error("No token can continue the reply as the JSON schema demands.")
-            logits = np.where(allowed, logits, np.float32(-math.inf))
-            token = self._draw(logits, int(logits.argmax()))
-        return token
+    def choose(self, context: Context, row: int, logits: Array, likeliest: int) -> int:
+        """`logits` are the context's own for that row, so a change to them counts."""
+        if self._is_greedy:
+            return likeliest
+        if self._head:
+            return _tap.sample_head(address("llama_sampler_apply"), self._native.chain, logits, self._head)
+        try:
+            return self._native.sample(context.address, row)
+        except RuntimeError as fault:
+            raise Error(f"The reply cannot go on as its grammar demands: {fault}.") from fault
 
     def accept(self, token: int) -> None:
-        if self._penalties:
-            llama_cpp.llama_sampler_accept(self._penalties, token)
-        if self._grammar:
-            self._grammar.accept(token)
+        try:
+            self._native.accept(token)
+        except RuntimeError as fault:  # a tool call began, but not as its grammar wants
+            raise Error(f"The reply cannot go on as its grammar demands: {fault}.") from fault
 
-    def _draw(self, logits: Array, likeliest: int) -> int:
-        if self._chain is None:
-            return likeliest
-        return _tap.sample_head(address("llama_sampler_apply"), self._address, logits, self._head)
+
+def _suppresses_tokens(weights: Weights) -> bool:
+    count = ctypes.c_int32()
+    llama_cpp.llama_vocab_get_suppress_tokens(weights.vocabulary, ctypes.pointer(count))
+    return count.value > 0

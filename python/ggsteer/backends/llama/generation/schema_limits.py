@@ -53,8 +53,8 @@ def _choices(schema: Any, resolve: Callable[[str], Any]) -> Iterator[Mapping[str
         yield from _choices(resolve(schema["$ref"]), resolve)
     elif "enum" in schema or "const" in schema:
         yield from [_LITERAL] * len(schema.get("enum", [None]))
-    elif "anyOf" in schema or "allOf" in schema:
-        for choice in schema.get("anyOf") or schema["allOf"]:
+    elif "anyOf" in schema:
+        for choice in schema["anyOf"]:
             yield from _choices(choice, resolve)
     else:
         kinds = schema.get("type")

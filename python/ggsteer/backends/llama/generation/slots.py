@@ -1,6 +1,7 @@
 """Which job's tokens each of a context's sequences holds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ....core.prefix_tree import common_length
 from ..batch import ScaledTerms
@@ -8,6 +9,8 @@ from ..context import Context
 from .job import Job
 
 _WORTH_WAITING = 12  # tokens of a prefix that another job is about to evaluate
+_CHECKPOINTS_EACH = 2  # for the next turn, and for the last message written anew
+_CHECKPOINT_BYTES = 2**30
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Slots:
         self._context = context
         self.held: dict[Job, Slot] = {}
         self._idle: list[Slot] = []  # of finished jobs, oldest first
+        self._checkpoints: dict[tuple[int, int], Any] = {}  # by sequence and length, oldest first
 
     def admit(self, job: Job) -> bool:
         """Gives the job a sequence that starts with as much of it as is cached. False if it should wait."""
@@ -38,11 +42,15 @@ class Slots:
         if not self._context.regroups and any(n > slot.length and n >= reused + _WORTH_WAITING for slot, n in coming):
             return False
         is_full = len(self.held) + len(self._idle) == self._context.sequences
-        if source and any(source is slot for slot in self._idle) and (is_full or 2 * reused >= source.length):
+        must_restore = source is not None and not self._can_cut(source, reused)
+        is_worth_taking = source and (is_full or must_restore or 2 * reused >= source.length)
+        if source and is_worth_taking and any(source is slot for slot in self._idle):
             self._idle = [slot for slot in self._idle if slot is not source]
             sequence = source.sequence
+            if must_restore and not self._context.restore(sequence, self._checkpoints[sequence, reused], reused):
+                reused = 0
             if reused < source.length:
-                self._context.truncate(sequence, reused)
+                self._truncate(sequence, reused)
         else:
             if is_full:
                 self.drop_idle()
@@ -54,31 +62,55 @@ class Slots:
         job.cached_tokens = min(reused, job.prompt_length)
         return True
 
+    def advance(self, job: Job, count: int) -> None:
+        """Notes that so many more of its tokens are in the cache."""
+        slot = self.held[job]
+        slot.length += count
+        if slot.length == job.checkpoint_at:
+            checkpoints = self._checkpoints
+            checkpoints[slot.sequence, slot.length] = self._context.checkpoint(slot.sequence)
+            for key in [key for key in checkpoints if key[0] == slot.sequence][:-_CHECKPOINTS_EACH]:
+                del checkpoints[key]
+            while len(checkpoints) > 1 and sum(map(len, checkpoints.values())) > _CHECKPOINT_BYTES:
+                del checkpoints[next(iter(checkpoints))]
+
     def release(self, job: Job) -> None:
         """Its tokens stay cached until the room is needed."""
         if slot := self.held.pop(job, None):
             self._idle.append(slot)
 
     def evict(self, job: Job) -> None:
-        self._context.truncate(self.held.pop(job).sequence, 0)
+        self._truncate(self.held.pop(job).sequence, 0)
 
     def drop_idle(self) -> bool:
         if not self._idle:
             return False
-        self._context.truncate(self._idle.pop(0).sequence, 0)
+        self._truncate(self._idle.pop(0).sequence, 0)
         return True
 
     def clear(self, wipe: bool = False) -> None:
         self.held.clear()
         self._idle.clear()
+        self._checkpoints.clear()
         self._context.clear(wipe)
+
+    def _truncate(self, sequence: int, length: int) -> None:
+        self._context.truncate(sequence, length)
+        self._checkpoints = {
+            (s, n): state for (s, n), state in self._checkpoints.items() if s != sequence or n <= length
+        }
+
+    def _can_cut(self, slot: Slot, length: int) -> bool:
+        """A recurrent state can be carried on, but neither cut short nor shared."""
+        return (length == slot.length or not self._context.regroups) and self._context.can_resume(slot.sequence, length)
 
     def _best_source(self, job: Job) -> tuple[Slot | None, int]:
         best, most = None, 0
-        # A recurrent state can be carried on, but neither cut short nor shared.
-        for slot in self._idle if self._context.regroups else [*self._idle, *self.held.values()]:
+        for index, slot in enumerate(self._idle if self._context.regroups else [*self._idle, *self.held.values()]):
             common = min(slot.common_with(job), slot.length)
-            is_usable = common == slot.length or not self._context.regroups
-            if common > most and is_usable and self._context.can_resume(slot.sequence, common):
+            if common > most and not self._can_cut(slot, common):
+                saved = [n for s, n in self._checkpoints if s == slot.sequence and n <= common]
+                common = max(saved, default=0) if index < len(self._idle) else 0
+            if common > most:
                 best, most = slot, common
         return best, most

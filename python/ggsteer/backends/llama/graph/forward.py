@@ -14,7 +14,7 @@ from ggsteer_convert.lora import Adapter
 from ....core.errors import Error
 from ....core.files import file_errors
 from ....core.prefix_tree import PrefixTree
-from ....core.tokenizer import Tokens
+from ....core.prompts import Tokens
 from ...capture import Reads
 from ...differentiable import Differentiable
 from ...interface import Backend

@@ -39,7 +39,7 @@ def test_markers_in_a_message_stay_text(small):
 
 def test_templates_run_in_a_sandbox(model):
     model.tokenizer.template = "{{ messages.__class__.__mro__[1].__subclasses__() }}"
-    with pytest.raises(Error, match="unsafe"):
+    with pytest.raises(Error, match="chat template"):
         model.chat("a")
 
 
@@ -47,4 +47,4 @@ def test_system_prompt_joins_the_first_turn_where_the_template_refuses_one(model
     model.tokenizer.template = (
         "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
     )
-    assert model.tokenizer.render("Hi", system="Be kind.") == "Be kind.\n\nHi"
+    assert model.tokenizer.render("Hi", system="Be kind.") == "Be kind.\nHi"

@@ -1,0 +1,84 @@
+#include "core/inspection.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <string_view>
+
+namespace ggsteer {
+namespace {
+
+constexpr std::string_view vector_stem = "steering";
+
+// N for a name that is "STEM-N", if `is_wanted(STEM)` and the model has such a block.
+template <class Test>
+std::optional<size_t> numbered(std::string_view name, size_t blocks, Test is_wanted) {
+    const size_t dash = name.rfind('-');
+    if (dash == name.npos || !is_wanted(name.substr(0, dash))) return {};
+    size_t block = 0;
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + dash + 1, end, block);
+    return parsed.ec == std::errc() && parsed.ptr == end && block < blocks ? std::optional(block) : std::nullopt;
+}
+
+std::optional<size_t> named_output(const Ggml& ggml, Tensor* node, size_t blocks) {
+    return numbered(ggml.name(node), blocks, [](std::string_view stem) {
+        return stem == "l_out" || stem == "l_last" || stem.ends_with("_block_out");
+    });
+}
+
+bool is_addition(const Ggml& ggml, Tensor* node) { return std::string_view(ggml.op(node)) == "ADD"; }
+
+std::optional<size_t> marked_block(const Ggml& ggml, Tensor* node, size_t width, size_t blocks) {
+    if (!is_addition(ggml, node) || ggml.bytes(ggml.second_operand(node)) != width * sizeof(float)) return {};
+    float start[2];
+    ggml.tensor_get(ggml.second_operand(node), start, 0, sizeof start);
+    const float block = std::round(start[1] / mark);
+    const bool is_marked = start[0] == mark && block >= 0 && block < static_cast<float>(blocks);
+    return is_marked ? std::optional(static_cast<size_t>(block)) : std::nullopt;
+}
+
+}  // namespace
+
+std::string vector_name(size_t block) { return std::string(vector_stem) + "-" + std::to_string(block); }
+
+Role Layout::role_of(const Ggml& ggml, Tensor* node) const {
+    const auto named = named_output(ggml, node, blocks.size());
+    if (named && !(blocks[*named].adds_vector && is_addition(ggml, node))) return {*named, false, true};
+    if (named && blocks[*named].is_named_adder && blocks[*named].nodes == 1) return {*named, true, true};
+    if (named || (has_unnamed_adder && is_addition(ggml, node))) {
+        const auto block = numbered(ggml.name(ggml.second_operand(node)), blocks.size(),
+                                    [](std::string_view stem) { return stem == vector_stem; });
+        if (block) return {*block, true, named || blocks[*block].nodes == 0};
+    }
+    return {named.value_or(0), false, named.has_value()};
+}
+
+void inspect(const Ggml& ggml, Tensor* node, size_t width, Layout& layout) {
+    if (std::string_view(ggml.op(node)) == "GET_ROWS" && ggml.extent(node, 0) % width == 0) {
+        layout.selects_outputs |= !std::string_view(ggml.name(ggml.first_operand(node))).ends_with(".weight");
+    }
+    const auto named = named_output(ggml, node, layout.blocks.size());
+    const auto marked = marked_block(ggml, node, width, layout.blocks.size());
+    if (!named && !marked) return;
+    if (std::ranges::find(layout.operations, ggml.op(node)) == layout.operations.end()) {
+        layout.operations.push_back(ggml.op(node));
+    }
+    if (layout.streams == 0) {
+        const size_t rows = ggml.extent(node, 1), planes = ggml.extent(node, 2);
+        layout.streams_inside = planes == inspected_rows && rows > 1;
+        layout.streams = layout.streams_inside ? rows : planes;
+        layout.keeps_rows = layout.streams_inside || rows == inspected_rows;
+    }
+    if (named) ++layout.blocks[*named].nodes;
+    if (marked) {
+        Block& block = layout.blocks[*marked];
+        block.adds_vector = true;
+        block.is_named_adder = named == marked;
+        layout.has_unnamed_adder |= !block.is_named_adder;
+        ggml.set_name(ggml.second_operand(node), vector_name(*marked).c_str());
+    }
+}
+
+}  // namespace ggsteer

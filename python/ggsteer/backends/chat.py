@@ -1,0 +1,121 @@
+"""Chat templates and the parsing of replies, through llama.cpp's chat layer, for both back ends."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..core.errors import Error
+from ..core.replies import ReplyPart, ToolCall
+from ..core.sampling import Sampling
+from .llama.generation.schemas import as_enforced
+from .llama.native import bridge, builtin_templates
+
+
+class Template:
+    def __init__(self, source: str, model: int = 0, is_own: bool = False, bos: str = "", eos: str = "") -> None:
+        """`source` is Jinja or the name of one of llama.cpp's. If it `is_own`, the model's variants of it count too.
+        `bos` and `eos` are for want of a `model`."""
+        is_name = "{" not in source
+        if is_name and source not in builtin_templates():
+            known = ", ".join(builtin_templates())
+            raise Error(f"The chat template {source!r:.60} is neither Jinja nor one of llama.cpp's: {known}.")
+        self._is_jinja = not is_name or source == "chatml"  # which llama.cpp has as Jinja too
+        with _explained("llama.cpp cannot read the chat template"):
+            self._native = bridge().Template(model, "" if is_own else source, self._is_jinja, bos, eos)
+
+    def session(self, messages: Sequence[Mapping[str, Any]], options: Sampling, continues: bool) -> Session:
+        """If it `continues`, the reply goes on from the last message."""
+        tools, reasoning = list(options.get("tools") or ()), options.get("reasoning", "auto")
+        if tools and not self._is_jinja:
+            raise Error("Tools need a Jinja chat template. Give one with --chat-template-file.")
+        variables = {"preserve_reasoning": True, **options.get("chat_template_kwargs", {})}  # as in llama-server
+        if reasoning != "auto":
+            variables["enable_thinking"] = reasoning == "on"
+        begun = messages[-1]["content"] if continues and not self._is_jinja else None
+        schema = options.get("json_schema")
+        with _explained("The chat template refused this conversation"):
+            native = bridge().Session(
+                self._native,
+                json.dumps(messages if begun is None else messages[:-1]),
+                json.dumps(tools or None),
+                options.get("tool_choice", "auto"),
+                "" if schema is None else as_enforced(schema),
+                {name: json.dumps(value) for name, value in variables.items()},
+                thinks=variables.get("enable_thinking", self._native.can_think),
+                continues=continues and begun is None,
+            )
+            return Session(native, begun or "", continues)
+
+
+class Session:
+    """One prompt, and the parser of the reply to it."""
+
+    def __init__(self, native: Any, begun: str, continues: bool) -> None:
+        self.native = native
+        self._parts = [*native.prompt, (begun, True)]
+        self._start, self._ends = native.thinking_start, native.thinking_ends
+        self._opening, self._written = native.opening, ""
+        self._unparsed = ""
+        self._unbegun = {"thinking", "answer"} if self._ends and not continues else set()
+        self.has_failed = False
+
+    def prompt(self, as_text: Callable[[str], str]) -> str:
+        """With `as_text` applied to each part that came from a message."""
+        return "".join(as_text(text) if is_input else text for text, is_input in self._parts)
+
+    @property
+    def part(self) -> ReplyPart | None:
+        """Which part the next token belongs to. None while the model has yet to show whether it will think."""
+        if not self._ends:
+            return "answer"
+        text = self._opening + self._written
+        opened, closed = text.rfind(self._start) if self._start else 0, max(map(text.rfind, self._ends))
+        if opened > closed:
+            return "thinking"
+        return None if closed < 0 and self._start.startswith(self._written.lstrip()) else "answer"
+
+    def feed(self, text: str, token: int, last: bool) -> tuple[str, str]:
+        """The reasoning and the answer that this adds. `token` is −1 unless the text is exactly its piece."""
+        self._written += text
+        self._unparsed += text
+        thought = answer = ""
+        if not self.has_failed:
+            try:
+                thought, answer = self.native.feed(text, token)
+                self._unparsed = "" if thought or answer else self._unparsed
+                rest = self.native.finish() if last else ("", "")
+                return self._trimmed("thinking", thought + rest[0]), self._trimmed("answer", answer + rest[1])
+            except RuntimeError:  # the model has left its format, as strong steering can make it; lose no text
+                self.has_failed = True
+        answer, self._unparsed = answer + self._unparsed, ""
+        return thought, answer
+
+    def _trimmed(self, part: ReplyPart, text: str) -> str:
+        """The line breaks that follow a thought's tags belong to neither part."""
+        if part in self._unbegun and (text := text.lstrip()):
+            self._unbegun.remove(part)
+        return text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that are complete."""
+        calls = []
+        for name, arguments, identity in self.native.tool_calls:
+            with suppress(ValueError):
+                # Nine letters or digits are the only ids that Mistral's templates take.
+                calls.append(ToolCall(name, json.loads(arguments), identity or secrets.token_hex(5)[:9]))
+        return calls
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError) as fault:
+        reason = re.sub(r"^Error: (Jinja Exception: )?", "", str(fault).strip().rpartition("\n")[2])
+        raise Error(f"{what}: {reason:.300}") from fault

@@ -1,0 +1,65 @@
+"""Steering and reading on llama.cpp's random models whose graphs are out of the ordinary."""
+
+import os
+
+import numpy as np
+import pytest
+
+import architectures
+import ggsteer
+import tiny
+from ggsteer import Error, Reading, Rule, SteeringWarning
+from reference import stock_logits
+from tiny import all_logits, distance, random_tokens, random_vector
+
+UNUSUAL = """gemma4-dense nemotron_h-dense nemotron_h_moe-dense mimo2-moe maion-coder-moe deepseek4-moe deepseek41-moe
+glm5-next-moe xing4_0-moe cogvlm-dense qwen35-dense gpt-oss-moe"""
+
+
+@pytest.fixture(scope="module")
+def random_models(tmp_path_factory):
+    if not architectures.WRITER.exists():
+        assert not os.environ.get("CI"), "CI must run `make peers`"
+        pytest.skip("`make peers` builds the writer of llama.cpp's random models")
+    pattern = f"^({'|'.join(name.rpartition('-')[0] for name in UNUSUAL.split())})$"
+    return {path.stem: path for path in architectures.write_models(tmp_path_factory.mktemp("random"), pattern)}
+
+
+@pytest.mark.parametrize("name", UNUSUAL.split())
+def test_steering_and_reading_match_stock_llama_cpp(random_models, name):
+    assert architectures.steering_error(random_models[name]) < architectures.MOST_LOGIT_ERROR
+
+
+def test_layers_that_stock_llama_cpp_leaves_out_are_named(random_models):
+    with ggsteer.load(random_models["nemotron_h-dense"], threads=1) as model:
+        vector = random_vector(0, range(1, model.info.blocks), width=model.info.width)
+        with pytest.warns(SteeringWarning, match="adds no vector at layer"):
+            all_logits(model, [1, 2], vector)
+        with pytest.raises(Error, match="has no other"):
+            all_logits(model, [1, 2], vector.only(set(vector.layers) - set(model.native_layers())))
+
+
+@pytest.mark.parametrize("kind", ["gemma3n", "gemma4"])
+def test_gemmas_streams_and_pruned_rows(gguf_of, placement, kind):
+    prompts, vectors = [random_tokens(seed, 9 + 5 * seed) for seed in range(3)], list(map(random_vector, range(3)))
+    expected = [stock_logits(gguf_of(kind), *each)[-1] for each in zip(prompts, vectors, strict=True)]
+    with ggsteer.load(gguf_of(kind), **placement) as model:
+        with model.branches(prompts, vectors) as together:
+            assert distance(together.logits(), expected) < 2e-2
+        last, along = tiny.BLOCKS - 1, Reading.along(vectors[0], tiny.BLOCKS - 1)
+        clamp = Rule(vectors[0].only([last]), operator="clamp", value=3.0)
+        (token,) = model.complete(prompts[2], clamp, watch=[along], max_tokens=1, ignore_end=True).tokens
+        assert token.readings == pytest.approx([3.0], abs=1e-3)
+        assert np.allclose(model.trace(prompts[2], [last], clamp)[:, 0] @ along.direction, 3.0, atol=1e-3)
+
+
+def test_token_ids_stand_for_texts(model):
+    ids, options = model.tokenizer.encode("abc"), {"temperature": 0, "max_tokens": 4, "ignore_end": True}
+    expected = model.complete("abc", **options).text
+    assert model.complete(np.array(ids), **options).text == expected
+    assert [reply.text for reply in model.batch([ids, "abc"], raw=True, **options)] == [expected] * 2
+    assert np.array_equal(*model.hidden([ids, "abc"]))
+    for bad in ([260], [-1], [], [1.5]):
+        for use in (model.complete, lambda tokens: model.hidden([tokens])):
+            with pytest.raises(Error):
+                use(bad)
