@@ -123,7 +123,7 @@ def test_only_a_given_limit_counts_the_thought(writing, monkeypatch):
     assert writing(template("Qwen-Qwen3-0.6B"), THOUGHT).chat("Hi", max_tokens=20).text == ""
 
 
-def test_a_tool_loop(writing):
+def test_a_tool_loop(writing, capfd):
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     model = writing(template("Qwen-Qwen3-0.6B"), call, "It rains.", reasoning="off")
     history = [{"role": "user", "content": "Weather in Oslo?"}]
@@ -134,7 +134,7 @@ def test_a_tool_loop(writing):
     history += [reply.message, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "rain<|im_end|>"}]
     prompt = model.request(history, None, None, False, [], {"tools": [WEATHER]}).tokens
     assert call in model.tokenizer.decode(prompt) and prompt.count(model.tokenizer.eos) == 4
-    assert model.chat(history, tools=[WEATHER]).text == "It rains."
+    assert model.chat(history, tools=[WEATHER]).text == "It rains." and not capfd.readouterr().err
 
 
 def test_a_reply_that_leaves_its_format_loses_no_text(writing):

@@ -11,7 +11,7 @@ from ..core.errors import Error
 from ..core.replies import ReplyPart, ToolCall
 from ..core.sampling import Sampling
 from .llama.generation.schemas import as_enforced
-from .llama.native import bridge, builtin_templates
+lazy from .llama.native import bridge, builtin_templates
 
 
 class Template:

@@ -127,7 +127,7 @@ class _Chat:
                 self._messages = [*messages, stream.reply.message]
         self._watcher.report(stream)
         if stream.reply.finish == "length":
-            say("(The answer was cut at the limit of -n or -c.)")
+            say("(The answer was cut short. -n allows more tokens, and -c a larger context.)")
 
     def _fitting(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         """Forgets the oldest turns once the context is nearly full: enough of them that the next turns stay cached."""

@@ -1,7 +1,8 @@
 """Choosing the next token, with llama.cpp's sampler chain."""
 
 import ctypes
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import llama_cpp
@@ -69,16 +70,22 @@ class Sampler:
             return likeliest
         if self._head:
             return _tap.sample_head(address("llama_sampler_apply"), self._native.chain, logits, self._head)
-        try:
+        with _following_grammar():
             return self._native.sample(context.address, row)
-        except RuntimeError as fault:
-            raise Error(f"The reply cannot go on as its grammar demands: {fault}.") from fault
 
     def accept(self, token: int) -> None:
-        try:
-            self._native.accept(token)
-        except RuntimeError as fault:  # a tool call began, but not as its grammar wants
-            raise Error(f"The reply cannot go on as its grammar demands: {fault}.") from fault
+        if not self._is_greedy and not self._head:  # those two remember nothing
+            with _following_grammar():
+                self._native.accept(token)
+
+
+@contextmanager
+def _following_grammar() -> Iterator[None]:
+    try:
+        with Quiet():
+            yield
+    except RuntimeError as fault:
+        raise Error(f"The reply cannot go on as its grammar demands: {fault}.") from fault
 
 
 def _suppresses_tokens(weights: Weights) -> bool:
