@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+import gguf
 import numpy as np
 import pytest
 
@@ -189,3 +190,40 @@ def test_commands_keep_the_thought_out_of_a_pipe(writing, gguf_of, cli, monkeypa
     monkeypatch.delenv("NO_COLOR", raising=False)
     out, err = cli("chat", *on)
     assert out == "Blue.\nBlue.\n" and "\x1b[2mL" in err
+
+
+@pytest.fixture
+def with_tags(tmp_path, monkeypatch):
+    """A model whose thinking tags are single tokens, of this type."""
+
+    def load(kind, *written):
+        monkeypatch.setattr(tiny, "SPECIAL", ["<think>", "</think>", "<|im_end|>"])
+        path = tiny.write_gguf(tmp_path / "tags.gguf", "llama", special_types=[kind, kind, 3])
+        model = ggsteer.load(path, threads=1, chat_template=template("Qwen-Qwen3-0.6B"))
+        script = iter([*model.tokenizer.encode_part("".join(written)), model.tokenizer.eos])
+        monkeypatch.setattr(Sampler, "choose", lambda *_: next(script))
+        return model
+
+    return load
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED])
+def test_tags_are_tokens_in_a_reply_and_text_in_a_message(with_tags, kind):
+    model = with_tags(int(kind), THOUGHT)
+    assert 258 not in model.request("a </think> b", None, None, False, [], {}).tokens
+    reply = model.chat("Hi")
+    assert (reply.reasoning.strip(), reply.text) == ("Let me see.", "Blue.") and reply.tokens[0].id == 257
+
+
+def test_a_call_that_is_cut_short_is_no_call(writing):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    model = writing(template("Qwen-Qwen3-0.6B"), call, reasoning="off")
+    assert model.chat("Hi", tools=[WEATHER], max_tokens=len(call) - 16).tool_calls == []
+
+
+def test_earlier_thoughts_are_kept_where_llama_server_keeps_them(writing):
+    turns = [("user", "Hi"), ("assistant", "Yes."), ("user", "More")]
+    history = [{"role": role, "content": text, "reasoning_content": "Hm."} for role, text in turns]
+    session = writing(template("GLM-4.7-Flash")).tokenizer.session
+    assert "Hm." in session(history, None, {})[0]
+    assert "Hm." not in session(history, None, {"chat_template_kwargs": {"preserve_reasoning": False}})[0]

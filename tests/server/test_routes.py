@@ -270,3 +270,17 @@ def test_a_key_and_draining(options, cli):
             server.process.terminate()
             assert list(stream)[-1].usage.completion_tokens == 1500
         server.process.wait(60)
+
+
+def test_reasoning_comes_apart_and_may_be_sent_back(gguf_of):
+    opens = "{% for m in messages %}{{ m.role }}:{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    opens += (
+        "{% endif %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:<think>{% endif %}"
+    )
+    letters = dict.fromkeys(range(70, 80), 100)
+    with serving("-m", gguf_of("llama"), "--chat-template", opens, "--reasoning-budget", "4") as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16, "logit_bias": letters}
+        message = server.call("/v1/chat/completions", body)[1]["choices"][0]["message"]
+        assert len(message["reasoning_content"]) == 4 and message["content"].isalpha()
+        body["messages"] += [message, {"role": "user", "content": "More"}]
+        assert server.call("/v1/chat/completions", body)[0] == 200

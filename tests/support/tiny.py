@@ -84,7 +84,7 @@ def llama_config(kind="LlamaConfig", **changes):
     return getattr(transformers, kind)(**{**sizes, **changes})
 
 
-def write_gguf(path, kind, fields=None, **writer_options):
+def write_gguf(path, kind, fields=None, special_types=(3, 3, 3), **writer_options):
     architecture = "llama" if kind in ("experts", "yarn") else kind
     blocks = 22 if kind == "gemma3n" else BLOCKS  # it shares keys and values from block 20 on
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
@@ -99,7 +99,7 @@ def write_gguf(path, kind, fields=None, **writer_options):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(_tokens())
-    writer.add_token_types([1] * 257 + [3] * 3)
+    writer.add_token_types([1] * 257 + list(special_types))
     writer.add_token_merges(["t h"])
     writer.add_bos_token_id(257)
     writer.add_eos_token_id(259)

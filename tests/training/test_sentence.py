@@ -175,6 +175,23 @@ def test_distill_is_the_default_on_any_architecture(gguf_of, kind):
         assert vector.metadata.method == "distill" and loss(vector) < loss(None) < loss(-vector)
 
 
+def test_the_second_round_corrects_what_the_draft_writes(model, monkeypatch):
+    def fit(student, examples, *settings):
+        rounds.append(examples)
+        return np.full((5, tiny.WIDTH), 0.5)
+
+    def teach(model, prompts, student):
+        students.append(student)
+        return real(model, prompts, student)
+
+    rounds, students, real = [], [], teacher.teach
+    monkeypatch.setattr(distill, "fit", fit)
+    monkeypatch.setattr(teacher, "teach", teach)
+    ggsteer.train(model, "Be bold.", **BRIEFLY)
+    first, second = ({example.asked.question for example in examples} for examples in rounds)
+    assert students[0] is None and (stacked(students[1]) == 0.5).all() and second > first
+
+
 def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
     monkeypatch.setattr(teacher, "teach", None)  # so it must fail before any long work
     monkeypatch.setattr(estimate, "free_memory", lambda device: 2**20)

@@ -22,6 +22,11 @@ def cache_bytes(model):
     return llama_cpp.llama_state_seq_get_size(pointer, 0)
 
 
+def verbose_run(*options):
+    asked = ["run", "-t", "1", "-p", "a", "-n", "4", "--temp", "0", *options]
+    return command(*asked, input="", env=os.environ | {"GGSTEER_VERBOSE": "1"}, errors="replace", check=True)
+
+
 def fetched_blocks(model):
     """How many blocks run on a device: only their activations have to be fetched."""
     tap = model.backend.loop.context.tap
@@ -53,8 +58,7 @@ def test_a_split_between_two_workers(gguf_of, worker, second_worker):
 @pytest.mark.parametrize("flags", [["--n-cpu-moe", "6"], ["-ot", "exps=CPU"]])
 def test_experts_stay_on_the_cpu(gguf_of, worker, flags):
     def on_worker(*more):
-        asked = ["run", "-m", gguf_of("experts"), "--rpc", worker, "-t", "1", "-p", "a", "-n", "4", "--temp", "0"]
-        done = command(*asked, *more, input="", env=os.environ | {"GGSTEER_VERBOSE": "1"}, errors="replace")
+        done = verbose_run("-m", gguf_of("experts"), "--rpc", worker, *more)
         return done.stdout, float(re.findall(r"RPC.* model buffer size = +([\d.]+)", done.stderr)[-1])
 
     (whole, size), (moved, smaller) = on_worker(), on_worker(*flags)
@@ -69,20 +73,7 @@ def test_a_quantized_cache(small):
 
 
 def test_a_sliding_window_has_no_full_cache(gguf_of):
-    done = command(
-        "run",
-        "-m",
-        gguf_of("gemma3"),
-        "-c",
-        "16384",
-        "-p",
-        "a",
-        "-n",
-        "1",
-        input="",
-        env=os.environ | {"GGSTEER_VERBOSE": "1"},
-        errors="replace",
-    )
+    done = verbose_run("-m", gguf_of("gemma3"), "-c", "16384")
     assert int(re.search(r"creating +SWA KV cache, size = (\d+)", done.stderr)[1]) <= 1024
 
 
@@ -119,3 +110,23 @@ def test_a_chat_goes_on_from_a_checkpoint(gguf_of, placement, kind):
 def test_bad_placements(gguf_of, options, cause):
     with pytest.raises(Error, match=cause):
         ggsteer.load(gguf_of("llama"), **options)
+
+
+def test_a_checkpoint_goes_with_its_conversation(gguf_of):
+    """A later chat in the same sequence must not be taken back to the earlier one's state."""
+
+    def readings(model, text):
+        return model.chat(text, watch=WATCH, max_tokens=1, ignore_end=True).tokens[0].readings
+
+    with ggsteer.load(gguf_of("mamba"), threads=1, parallel=2) as model:
+        for text in ("a" * 40, "b" * 40, "c" * 90):
+            readings(model, text)
+        found = readings(model, "c" * 41)
+        model.forget()
+        assert distance(found, readings(model, "c" * 41)) < 1e-3
+
+
+def test_the_split_and_flash_attention_are_obeyed(gguf_of, worker, second_worker):
+    log = verbose_run("-m", gguf_of("llama"), "--rpc", f"{worker},{second_worker}", "-ts", "1,6", "-fa", "off").stderr
+    first, second = map(float, re.findall(r"RPC.* model buffer size = +([\d.]+)", log)[-2:])
+    assert max(first, second) > 4 * min(first, second) and re.search(r"flash_attn += disabled", log)
