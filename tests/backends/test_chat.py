@@ -218,7 +218,7 @@ def test_tags_are_tokens_in_a_reply_and_text_in_a_message(with_tags, kind):
 def test_a_call_that_is_cut_short_is_no_call(writing):
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     model = writing(template("Qwen-Qwen3-0.6B"), call, reasoning="off")
-    assert model.chat("Hi", tools=[WEATHER], max_tokens=len(call) - 16).tool_calls == []
+    assert model.chat("Hi", tools=[WEATHER], max_tokens=len(call) - 4).tool_calls == []
 
 
 def test_earlier_thoughts_are_kept_where_llama_server_keeps_them(writing):

@@ -242,3 +242,8 @@ def test_the_bundled_probes_know_unseen_texts(monkeypatch):
         for name, pair in pairs.items():
             present, absent = ggsteer.score(model, ggsteer.find_probe(name, model), pair)
             assert present > absent, name
+
+
+def test_a_conformal_threshold_counts_the_score_to_come():
+    """A 21st score has 21 places, and only the highest of 20 leaves it at most 5% of them."""
+    assert conformal_threshold(range(1, 21), 0.05) == 20 and conformal_threshold(range(1, 100), 0.05) == 95

@@ -115,15 +115,9 @@ def test_bad_placements(gguf_of, options, cause):
 def test_a_checkpoint_goes_with_its_conversation(gguf_of):
     """A later chat in the same sequence must not be taken back to the earlier one's state."""
 
-    def readings(model, text):
-        return model.chat(text, watch=WATCH, max_tokens=1, ignore_end=True).tokens[0].readings
-
     with ggsteer.load(gguf_of("mamba"), threads=1, parallel=2) as model:
-        for text in ("a" * 40, "b" * 40, "c" * 90):
-            readings(model, text)
-        found = readings(model, "c" * 41)
-        model.forget()
-        assert distance(found, readings(model, "c" * 41)) < 1e-3
+        replies = [model.chat(text, max_tokens=1) for text in ("a" * 40, "b" * 40, "c" * 90, "c" * 60)]
+        assert [reply.cached_tokens for reply in replies] == [0] * 4
 
 
 def test_the_split_and_flash_attention_are_obeyed(gguf_of, worker, second_worker):
