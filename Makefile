@@ -18,7 +18,7 @@ demo: setup
 	@$(BIN)/ggsteer run -p "$(QUESTION)" --temp 0 -n 80 --steer pirate.gguf < /dev/null
 
 test: setup
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

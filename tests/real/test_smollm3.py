@@ -39,7 +39,7 @@ def llama_server(*options):
     arguments = [PEERS / "llama-server", "--port", str(port), "-c", "2048", "--no-warmup", *options]
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
         try:
-            server = Server(f"http://127.0.0.1:{port}", process)
+            server = Server(process, f"http://127.0.0.1:{port}")
             for _ in range(600):
                 with suppress(OSError):
                     if server.call("/health")[0] == 200:
