@@ -227,3 +227,7 @@ def test_earlier_thoughts_are_kept_where_llama_server_keeps_them(writing):
     session = writing(template("GLM-4.7-Flash")).tokenizer.session
     assert "Hm." in session(history, None, {})[0]
     assert "Hm." not in session(history, None, {"chat_template_kwargs": {"preserve_reasoning": False}})[0]
+
+
+def test_a_templates_name_may_end_its_line(writing):
+    assert writing("phi3\n").tokenizer.render("Hi").startswith("<|user|>")

@@ -19,6 +19,7 @@ class Template:
         """`source` is Jinja or the name of one of llama.cpp's. If it `is_own`, the model's variants of it count too.
         `bos` and `eos` are for want of a `model`."""
         is_name = "{" not in source
+        source = source.strip() if is_name else source
         if is_name and source not in builtin_templates():
             known = ", ".join(builtin_templates())
             raise Error(f"The chat template {source!r:.60} is neither Jinja nor one of llama.cpp's: {known}.")

@@ -1,7 +1,9 @@
 """Steering and reading on llama.cpp's random models whose graphs are out of the ordinary."""
 
 import os
+import shutil
 
+import gguf
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ from reference import stock_logits
 from tiny import all_logits, distance, random_tokens, random_vector
 
 UNUSUAL = """gemma4-dense nemotron_h-dense nemotron_h_moe-dense mimo2-moe maion-coder-moe deepseek4-moe deepseek41-moe
-glm5-next-moe xing4_0-moe cogvlm-dense qwen35-dense gpt-oss-moe"""
+glm5-next-moe xing4_0-moe cogvlm-dense qwen35-dense gpt-oss-moe minicpm3-dense"""
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +65,11 @@ def test_token_ids_stand_for_texts(model):
         for use in (model.complete, lambda tokens: model.hidden([tokens])):
             with pytest.raises(Error):
                 use(bad)
+
+
+def test_a_fitted_context_keeps_the_rope_that_training_sees(random_models, worker, tmp_path):
+    fields = gguf.GGUFReader(path := shutil.copy(random_models["minicpm3-dense"], tmp_path), "r+").fields
+    for key, length in [("context_length", 8192), ("rope.scaling.original_context_length", 1024)]:
+        fields[f"minicpm3.{key}"].parts[-1][0] = length
+    with ggsteer.load(path, threads=1, rpc=[worker], fit_ctx=512) as model:
+        assert model.context_length == 1024

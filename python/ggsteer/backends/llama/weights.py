@@ -93,9 +93,15 @@ class Weights:
         weights.placement, weights._fitted = placement, fitted
         weights.context = fitted.context or weights.trained_length
         if placement.context is None and fitted.devices:
-            weights.context = max(placement.fit_ctx, min(weights.context, weights.trained_length))
+            weights.context = max(placement.fit_ctx, min(weights.context, weights._usual_length()))
         weights.close = weakref.finalize(weights, _free, pointer, weights.files)
         return weights
+
+    def _usual_length(self) -> int:
+        """With a longer context, a model such as Phi-3 takes other rope factors than training and reading see."""
+        original = self.field("{}.rope.scaling.original_context_length")
+        switches = original and Tensors(self.files.paths()).read("rope_factors_long.weight") is not None
+        return int(original) if original and switches else self.trained_length
 
     @property
     def quantization(self) -> str:
