@@ -87,14 +87,11 @@ NB_MODULE(_tap, m) {
             },
             "operator"_a, "edits"_a, "keep_norm"_a, "gate"_a.none());
 
-    nb::class_<Block>(m, "Block")
-        .def_ro("nodes", &Block::nodes)
-        .def_ro("adds_vector", &Block::adds_vector);
+    nb::class_<Block>(m, "Block").def_ro("adds_vector", &Block::adds_vector);
 
     m.attr("MARK") = mark;
     nb::class_<Layout>(m, "Layout")
         .def_ro("blocks", &Layout::blocks)
-        .def_ro("streams", &Layout::streams)
         .def_ro("keeps_rows", &Layout::keeps_rows)
         .def_ro("selects_outputs", &Layout::selects_outputs);
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import chain
 from typing import Protocol, Self, Unpack
 
 import numpy as np
@@ -92,9 +91,9 @@ class Backend(ABC):
         sampling: Sampling,
     ) -> Request:
         """The arguments of one reply, as `generate` takes them. Token ids, or with `raw` a text, get no template."""
-        options, session = checked({**self.tokenizer.chat_options, **checked(sampling)}), None
-        variables = (each.get("chat_template_kwargs", {}).items() for each in (self.tokenizer.chat_options, options))
-        options["chat_template_kwargs"] = dict(chain(*variables))
+        usual, given, session = self.tokenizer.chat_options, checked(sampling), None
+        variables = {**usual.get("chat_template_kwargs", {}), **given.get("chat_template_kwargs", {})}
+        options = usual | given | {"chat_template_kwargs": variables}
         if not raw and not are_tokens(prompt):
             prompt, session = self.tokenizer.session(prompt, system, options)
         elif system is not None or options.get("tools") or not (isinstance(prompt, str) or are_tokens(prompt)):

@@ -98,10 +98,11 @@ class Tokenizer(ABC):
         """The control tokens that are spelled out in `text`."""
         return [self.decode([token]) for token in sorted(set(self.encode_part(text))) if self.is_control(token)]
 
-    def as_text(self, text: str, markup: Iterable[str] = ()) -> str:
-        """Keeps a marker such as <|im_end|>, and any of `markup`, in someone's text from becoming its token."""
-        for marker in [*(self.markers(text) if "<" in text or "[" in text else ()), *markup]:
-            text = text.replace(marker, marker[0] + _BREAK + marker[1:])
+    def as_text(self, text: str, with_markup: bool = False) -> str:
+        """Keeps a marker such as <|im_end|> in someone's text from becoming its token; `with_markup`, <think> too."""
+        if "<" in text or "[" in text:
+            for marker in [*self.markers(text), *(self._markup if with_markup else ())]:
+                text = text.replace(marker, marker[0] + _BREAK + marker[1:])
         return text
 
     def session(self, prompt: Prompt, system: str | None, options: Sampling) -> tuple[str, Session]:
@@ -112,8 +113,8 @@ class Tokenizer(ABC):
         messages = conversation(prompt, system)
         continues = _ends_with_reply(messages) and not messages[-1].get("tool_calls")
         # A template may cut an earlier thought out of a reply by its tags, so replies keep theirs.
-        messages = [self._as_texts(each, () if each["role"] == "assistant" else self._markup) for each in messages]
-        options = options | {"tools": self._as_texts(options.get("tools"), self._markup)}
+        messages = [self._as_texts(each, with_markup=each["role"] != "assistant") for each in messages]
+        options = options | {"tools": self._as_texts(options.get("tools"), with_markup=True)}
         session = self._template.session(messages, options, continues)
         return session.prompt(self.as_text), session  # again, since a template can edit a text into a marker
 
@@ -166,12 +167,12 @@ class Tokenizer(ABC):
                 tokens |= self._template.session(conversation("Hello"), {"tools": tools}, False).native.markup
         return {text for text in self.texts(tokens) if _MARKER.fullmatch(text)}
 
-    def _as_texts(self, value: Any, markup: Iterable[str]) -> Any:
+    def _as_texts(self, value: Any, with_markup: bool) -> Any:
         if isinstance(value, Mapping):
-            return {self._as_texts(key, markup): self._as_texts(each, markup) for key, each in value.items()}
+            return {self._as_texts(key, with_markup): self._as_texts(each, with_markup) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [self._as_texts(each, markup) for each in value]
-        return self.as_text(value, markup) if isinstance(value, str) else value
+            return [self._as_texts(each, with_markup) for each in value]
+        return self.as_text(value, with_markup) if isinstance(value, str) else value
 
     def _turns(self, text: str) -> list[str]:
         """The text, cut before each marker at which a cut changes no token."""

@@ -3,20 +3,19 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from ..interpret.pictures import colours, shade
 from .output import harmless
 
 
-def has_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+def has_colour(stream: TextIO | None = None) -> bool:
+    return (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR")
 
 
 def dimmed(text: str) -> str:
     """For standard error."""
-    return (
-        f"\x1b[2m{harmless(text)}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else harmless(text)
-    )
+    return f"\x1b[2m{harmless(text)}\x1b[0m" if has_colour(sys.stderr) else harmless(text)
 
 
 def painted(text: str, scores: Sequence[float]) -> str:

@@ -115,7 +115,7 @@ def checked(options: Mapping[str, Any]) -> Sampling:
             if not low <= finite(value, name) <= high:
                 raise Error(f"{name} must be from {low:g} to {high:g}, not {value}.")
             given[name] = type(high)(value)
-        if value not in _CHOICES.get(name, ()) and name in _CHOICES:
+        if name in _CHOICES and value not in _CHOICES[name]:
             raise Error(f"{name} is {' or '.join(map(repr, _CHOICES[name]))}, not {value!r:.60}.")
         if not isinstance(value, _KINDS.get(name, object)):
             raise Error(f"{name} cannot be {value!r:.60}.")

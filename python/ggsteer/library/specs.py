@@ -3,21 +3,21 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from ..core.errors import Error
 from ..core.operators import OPERATORS
-from ..core.steering import Gate, Rule, Shift, When
+from ..core.steering import Gate, NamedTime, Rule, Shift, When
 from ..core.vector import parse_layers
 from .lookup import WORDS, Lookup, is_file
 
 _OPERATORS = {name: operator.takes_value for name, operator in OPERATORS.items() if name != "add"}
+_TIMES = [name for name in get_args(NamedTime) if name != "always"]
 OPTIONS = (
     "".join(f"{name}{'=V' * takes_value}, " for name, takes_value in _OPERATORS.items())
-    + "keep-norm, prompt, reply, thinking, answer, first=N, ramp=N, fade=N, layers=A-B, layer=N, "
+    + f"keep-norm, {', '.join(_TIMES)}, first=N, ramp=N, fade=N, layers=A-B, layer=N, "
     + "if=PROBE_OR_VECTOR[@LAYER]>T (or <T), latch"
 )
-_TIMES = "prompt", "reply", "thinking", "answer"
 _FLAGS = (*(name for name in _OPERATORS if not _OPERATORS[name]), "keep-norm", *_TIMES, "latch")
 _VALUED = (*filter(_OPERATORS.get, _OPERATORS), "first", "ramp", "fade", "layers", "layer")
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan|inf(?:inity)?)"

@@ -40,7 +40,8 @@ def models() -> Iterator[Installed]:
 def find(name: str) -> Path | None:
     """In any letter case. As in Ollama, the tag `latest` may be left out."""
     wanted = {name.casefold(), f"{name.casefold()}:latest"}
-    return next((model.path for model in models() if model.name.casefold() in wanted), None)
+    candidates = _of_ollama() if "/" in name else models()  # the others go by their files' names
+    return next((model.path for model in candidates if model.name.casefold() in wanted), None)
 
 
 def _of_ollama() -> Iterator[Installed]:

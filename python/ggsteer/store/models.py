@@ -84,7 +84,11 @@ def _file_in(repository: str, file: str, revision: str | None) -> Path:
         names := hub.list_files(repository, revision)
     ):
         raise Error(f"{repository} has no file {file}. Its models are: {', '.join(first_parts(names)) or 'none'}.")
-    paths = [hub.download(repository, part, revision) for part in shard_names(file)]
+    return _fetched(repository, shard_names(file), revision)
+
+
+def _fetched(repository: str, parts: list[str], revision: str | None) -> Path:
+    paths = [hub.download(repository, part, revision) for part in parts]
     return paths[0]
 
 
@@ -116,8 +120,7 @@ def _in_repository(repository: str, quantization: str | None, revision: str | No
             return local[parts[0]]
     names = hub.list_files(repository, revision)
     if first_parts(names):
-        paths = [hub.download(repository, part, revision) for part in choose_gguf(names, quantization, repository)]
-        return paths[0]
+        return _fetched(repository, choose_gguf(names, quantization, repository), revision)
     if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
         raise Error(f"{repository} holds neither a GGUF model nor a safetensors checkpoint.")
     return checkpoint

@@ -33,12 +33,10 @@ class Term:
     ) -> None: ...
 
 class Block:
-    nodes: int
     adds_vector: bool
 
 class Layout:
     blocks: list[Block]
-    streams: int
     keeps_rows: bool
     selects_outputs: bool
 

@@ -106,15 +106,20 @@ class LlamaBackend(Backend):
         tokens, session = request.tokens, request.session
         with self._open(self._tokenizing):
             sampler = Sampler(self._defaults | request.sampling, self.weights, tokens, session)
-            opening = self.tokenizer.encode_part(session.native.opening) if session else []
-        job = Generation(
-            request, self.rules(request.steer), self.tokenizer, sampler, self.context_length - len(tokens) + 1
-        )
-        # The next turn may write this reply's opening otherwise, and neither kind of cache can be cut back.
-        shared = len(tokens) - len(opening) - 1
-        if shared > (_WORTH_A_CHECKPOINT if self.weights.is_recurrent else self.weights.window or len(tokens)):
-            job.checkpoint_at = shared
+            checkpoint_at = self._checkpoint_place(request)
+        room = self.context_length - len(tokens) + 1
+        job = Generation(request, self.rules(request.steer), self.tokenizer, sampler, room)
+        job.checkpoint_at = checkpoint_at
         return job
+
+    def _checkpoint_place(self, request: Request) -> int:
+        """Just before the reply's opening, which the next turn may write otherwise. 0 where none is needed."""
+        least = _WORTH_A_CHECKPOINT if self.weights.is_recurrent else self.weights.window
+        if not least:  # its cache can be cut back to any token
+            return 0
+        opening = self.tokenizer.encode_part(request.session.native.opening) if request.session else []
+        shared = len(request.tokens) - len(opening) - 1
+        return shared if shared > least else 0
 
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], steer: Steer = None) -> Iterator[Array]:
         rules = self.rules(steer)

@@ -24,7 +24,10 @@ class _Member(NamedTuple):
 
 
 def check_choices(whole: Mapping[str, Any], resolve: Callable[[str], Any]) -> None:
-    """Walks the places in a document, with all the schemas that a value there could be following at once."""
+    """Walks the places in a document, with all the schemas that a value there could be following at once.
+
+    Each required member must be among the properties, as `as_enforced` sees to.
+    """
     pending: list[Sequence[Any]] = [[whole]]
     seen, work = set(), 0
     while pending:
@@ -68,9 +71,7 @@ def _may_be(kind: str, schema: Mapping[str, Any]) -> bool:
 
 def _members(schema: Mapping[str, Any]) -> list[_Member]:
     required, others = schema.get("required", []), schema.get("additionalProperties", True)
-    named = {**schema.get("properties", {})}
-    named |= {name: others for name in required if name not in named}
-    members = [_Member(name, part, name in required) for name, part in named.items()]
+    members = [_Member(name, part, name in required) for name, part in schema.get("properties", {}).items()]
     return members or ([] if others is False else [_Member(None, others, False)])
 
 
