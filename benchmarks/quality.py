@@ -186,7 +186,7 @@ def main() -> None:
     model = ggsteer.load(DEFAULT)
     concepts = {
         name: Concept(model, name, entry)
-        for name, entry in CONCEPTS["tuning" if arguments.tuning else "reported"].items()
+        for name, entry in CONCEPTS["tuning" if arguments.tuning else "small"].items()
     }
     trials = Trials(model, material()["checks"], None)
     rows = {
