@@ -9,23 +9,23 @@
 namespace ggsteer {
 namespace {
 
-constexpr std::string_view vector_stem = "steering";
-
-// N for a name that is "STEM-N", if `is_wanted(STEM)` and the model has such a block.
-template <class Test>
-std::optional<size_t> numbered(std::string_view name, size_t blocks, Test is_wanted) {
+// N for a node that is named as the output of block N, if the model has such a block.
+std::optional<size_t> named_output(const Ggml& ggml, Tensor* node, size_t blocks) {
+    const std::string_view name = ggml.name(node);
     const size_t dash = name.rfind('-');
-    if (dash == name.npos || !is_wanted(name.substr(0, dash))) return {};
+    const auto stem = name.substr(0, dash);
+    if (dash == name.npos || !(stem == "l_out" || stem == "l_last" || stem.ends_with("_block_out"))) return {};
     size_t block = 0;
     const char* end = name.data() + name.size();
     const auto parsed = std::from_chars(name.data() + dash + 1, end, block);
     return parsed.ec == std::errc() && parsed.ptr == end && block < blocks ? std::optional(block) : std::nullopt;
 }
 
-std::optional<size_t> named_output(const Ggml& ggml, Tensor* node, size_t blocks) {
-    return numbered(ggml.name(node), blocks, [](std::string_view stem) {
-        return stem == "l_out" || stem == "l_last" || stem.ends_with("_block_out");
-    });
+// ggml names a tensor in its first graph, for good. A node on another device reads a copy, "DEVICE#NAME#NUMBER".
+std::string_view operand_name(const Ggml& ggml, Tensor* node) {
+    const std::string_view name = ggml.name(ggml.second_operand(node));
+    const size_t first = name.find('#'), last = name.rfind('#');
+    return first == last ? name : name.substr(first + 1, last - first - 1);
 }
 
 bool is_addition(const Ggml& ggml, Tensor* node) { return std::string_view(ggml.op(node)) == "ADD"; }
@@ -41,16 +41,15 @@ std::optional<size_t> marked_block(const Ggml& ggml, Tensor* node, size_t width,
 
 }  // namespace
 
-std::string vector_name(size_t block) { return std::string(vector_stem) + "-" + std::to_string(block); }
-
 Role Layout::role_of(const Ggml& ggml, Tensor* node) const {
     const auto named = named_output(ggml, node, blocks.size());
     if (named && !(blocks[*named].adds_vector && is_addition(ggml, node))) return {*named, false, true};
     if (named && blocks[*named].is_named_adder && blocks[*named].nodes == 1) return {*named, true, true};
     if (named || (has_unnamed_adder && is_addition(ggml, node))) {
-        const auto block = numbered(ggml.name(ggml.second_operand(node)), blocks.size(),
-                                    [](std::string_view stem) { return stem == vector_stem; });
-        if (block) return {*block, true, named || blocks[*block].nodes == 0};
+        const auto block = std::ranges::find(blocks, operand_name(ggml, node), &Block::vector);
+        if (block != blocks.end() && block->adds_vector) {
+            return {static_cast<size_t>(block - blocks.begin()), true, named || block->nodes == 0};
+        }
     }
     return {named.value_or(0), false, named.has_value()};
 }
@@ -77,7 +76,7 @@ void inspect(const Ggml& ggml, Tensor* node, size_t width, Layout& layout) {
         block.adds_vector = true;
         block.is_named_adder = named == marked;
         layout.has_unnamed_adder |= !block.is_named_adder;
-        ggml.set_name(ggml.second_operand(node), vector_name(*marked).c_str());
+        block.vector = operand_name(ggml, node);
     }
 }
 

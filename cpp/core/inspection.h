@@ -16,6 +16,7 @@ struct Block {
     size_t nodes = 0;             // nodes that are named as its output; the last of them is the output
     bool adds_vector = false;     // llama.cpp adds its control vector in this block
     bool is_named_adder = false;  // and the node that does so is one of those
+    std::string vector = {};      // the control vector's name, by which later passes find that node
 };
 
 struct Role {
@@ -39,8 +40,5 @@ struct Layout {
 
 // Notes one node of the inspected pass.
 void inspect(const Ggml& ggml, Tensor* node, size_t width, Layout& layout);
-
-// By this name, the control vector or its stand-in tells in later passes which block an addition belongs to.
-std::string vector_name(size_t block);
 
 }  // namespace ggsteer

@@ -137,7 +137,7 @@ void Tap::point_at_operand(Tensor* node, size_t block) {
     BufferType* type = ggml_.buffer_type(ggml_.buffer(current));
     auto operand = std::find_if(operands.begin(), operands.end(), [&](const Operand& o) { return o.type() == type; });
     if (!work_[block].needed && (operand == operands.end() || operand->tensor() != current)) return;
-    if (operand == operands.end()) operand = operands.emplace(operands.end(), ggml_, type, vector_name(block));
+    if (operand == operands.end()) operand = operands.emplace(operands.end(), ggml_, type, blocks_[block].vector);
     if (operand->version != version_) {
         static const std::vector<size_t> first_row = {0};
         const auto& rows = uniform_ ? first_row : rows_of(node, block);

@@ -32,6 +32,19 @@ def test_steering_and_reading_match_stock_llama_cpp(random_models, name):
     assert architectures.steering_error(random_models[name]) < architectures.MOST_LOGIT_ERROR
 
 
+@pytest.mark.parametrize("name", ["nemotron_h-dense", "maion-coder-moe"])
+def test_a_vector_on_another_device_than_its_addition(random_models, worker, name):
+    """So it is where the CPU's layers end, and in all of them while a GPU reads a prompt for the CPU."""
+    path, tokens = random_models[name], architectures.TOKENS
+    with ggsteer.load(path, threads=1, gpu_layers=0) as model:
+        vector = random_vector(0, model.native_layers(), width=model.info.width)
+        plain, expected = all_logits(model, tokens), all_logits(model, tokens, vector)
+    weights_only = {"gpu_layers": 0, "override_tensor": {"blk": f"RPC0[{worker}]"}}
+    for options in ({"gpu_layers": 1}, weights_only):
+        with ggsteer.load(path, threads=1, rpc=[worker], **options) as model:
+            assert distance(all_logits(model, tokens, vector), expected) < distance(plain, expected) / 20
+
+
 def test_layers_that_stock_llama_cpp_leaves_out_are_named(random_models):
     with ggsteer.load(random_models["nemotron_h-dense"], threads=1) as model:
         vector = random_vector(0, range(1, model.info.blocks), width=model.info.width)
