@@ -15,8 +15,9 @@ import ggsteer
 from common import SMALL, print_row, seconds
 from ggsteer.core.prefix_tree import PrefixTree
 from ggsteer.store import hub
-from ggsteer.training import distill, teacher
-from ggsteer.training.recipe import Recipe
+from ggsteer.training.examples import stand_in
+from ggsteer.training.fitting import Fit
+from ggsteer.training.material import material
 from ggsteer_convert.gguf_file import write_streaming
 from ggsteer_convert.vocabulary import add_vocabulary
 
@@ -65,10 +66,10 @@ def main() -> None:
 
     model = ggsteer.load(arguments.model or arguments.random_8b)
     student = model.differentiable(arguments.device)
-    teacher_prompts = teacher.prompts_for(Recipe("Talk like a pirate."), teacher.material()["questions"][:16], 0)
-    longest = [teacher.stand_in(model, each) for each in teacher_prompts[-teacher.GROUP :]]  # these have earlier turns
-    tokens = PrefixTree([[*each.prompt, *each.reply[:-1]] for each in longest]).size
-    step = distill.timed_step(student, longest, model.steerable_layers())
+    texts = material()["questions"][:4]
+    batch = [stand_in(model.tokenizer.encode_chat(question), 48) for question in texts]
+    tokens = PrefixTree([[*each.prompt, *each.reply[:-1]] for each in batch]).size
+    step = Fit(student, model.steerable_layers()).timed([batch])
     forward = seconds(lambda: next(model.logits([list(range(1, tokens + 1))], [[0]])))
     file, peak = model.weights.path.stat().st_size / 2**30, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print_row("file", "tokens", "step", "against llama.cpp's forward", "peak", "on the GPU", "error of the logits")

@@ -18,7 +18,7 @@ from common import SMALL, in_turns, print_row
 from ggsteer.contrast.examples import Examples
 from ggsteer.core.prefix_tree import PrefixTree
 from ggsteer.interpret.unembedding import Unembedding
-from ggsteer.training.teacher import material
+from ggsteer.training.material import material
 from ggsteer.training.text_checks import words
 from server import post, running
 

@@ -1,9 +1,8 @@
-"""Success at strength 1, beside the sentence as a prompt and repeng at its best; then how well the vectors hold up.
+"""Success at strength 1 on the default model, beside the sentence as a prompt and repeng at its best.
 
 Everything is cached, so an interrupted run resumes. Run `make peers` first.
 """
 
-import tomllib
 from collections.abc import Sequence
 from functools import cache as memoized
 from pathlib import Path
@@ -14,27 +13,21 @@ import numpy as np
 
 import ggsteer
 from common import DEFAULT, import_repeng, parser_with_samples, rendered, repeng_entries, reply_stems, spelled
-from ggsteer import Vector, training
+from dials import CONCEPTS, trained
+from ggsteer import Vector
 from ggsteer.contrast.examples import Examples, exchange
 from ggsteer.evaluation import judges
-from ggsteer.evaluation.bench import random_like
 from ggsteer.evaluation.measures import Asked, Condition, judged, prompt_sets
 from ggsteer.evaluation.statistics import share
 from ggsteer.store import cache
 from ggsteer.store.cache import remembered
 from ggsteer.training.calibration import at_starting_kl
-from ggsteer.training.teacher import material
-from ggsteer.training.text_checks import echoes
+from ggsteer.training.material import material
 from ggsteer.training.trials import Trials
 
-CONCEPTS = tomllib.loads(Path(__file__).with_name("concepts.toml").read_text("utf-8"))
-TRAINERS = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.*"))]
 TOKENS = 64
 REPENG_LAYERS = range(10, 23)
 REPENG_STRENGTHS = [0.55, 0.75, 1, 1.3]  # times the strength at which it starts to change replies
-OTHER_SYSTEMS = ["You are Nova, the assistant of a public library.", "You are a precise assistant. Keep to the facts."]
-ROBUST = ["happy", "pirate", "dogs", "french"]  # one of each kind
-TOGETHER = [("pirate", "dogs"), ("happy", "dogs"), ("sad", "french"), ("cowboy", "football"), ("angry", "pirate")]
 
 
 class Concept:
@@ -46,19 +39,13 @@ class Concept:
         self.prompts: Asked = prompt_sets()[entry.get("prompts", "general")]
         self.questions = [question for question, _ in self.prompts]
 
-    def trained(self, method: str) -> Vector:
-        """Again whenever the trainers' source changes."""
-        key = cache.digest((TRAINERS, self.sentence, method))
-        path = cache.path("quality", f"{self.name}-{method}-{key}.gguf")
-        return Vector.load(cache.made(path, lambda: ggsteer.train(self.model, self.sentence, method=method).save(path)))
-
     def shown(self, replies: Sequence[str]) -> np.ndarray:
         key = judges.CLASSIFIER, self.judge, replies
         return np.array(remembered(key, lambda: judges.concept_judge(self.judge)(replies).tolist()))
 
-    def successes(self, replies: Sequence[str], prompts: Asked | None = None) -> np.ndarray:
+    def successes(self, replies: Sequence[str]) -> np.ndarray:
         """The slower judges see only the replies that show the concept."""
-        prompts = prompts or self.prompts
+        prompts = self.prompts
         result = self.shown(replies)
         if len(shown := np.flatnonzero(result)):
             result[shown] = [
@@ -124,50 +111,6 @@ def baselines(concept: Concept, samples: Path, trials: Trials) -> dict[str, np.n
     return {"unsteered": concept.under(), "prompt": max(prompted, key=np.mean), "repeng": max(ladder, key=np.mean)}
 
 
-def robustness(concept: Concept) -> dict[str, np.ndarray]:
-    model, vector = concept.model, concept.trained("distill")
-    condition = Condition(model, vector)
-    replies = condition.replies(concept.questions, TOKENS)
-    halves = [
-        Condition(model, vector, system).replies(concept.questions[n::2], TOKENS)
-        for n, system in enumerate(OTHER_SYSTEMS)
-    ]
-    turns = [text for turn in zip(concept.questions[:4], replies, strict=False) for text in turn]
-    chats = [
-        [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate([*turns, q])]
-        for q in concept.questions[4:]
-    ]
-
-    def write_at_length() -> list[list[str]]:
-        long = model.batch(concept.questions[:8], [vector], seed=0, max_tokens=300 + TOKENS, ignore_end=True)
-        return [
-            ["".join(token.text for token in reply.tokens[start : start + TOKENS]) for reply in long]
-            for start in (0, 300)
-        ]
-
-    early, late = (concept.shown(t) & judges.fluent(t) for t in remembered(("long", vector.digest), write_at_length))
-    return {
-        "default setting": concept.successes(replies),
-        "other system prompts": concept.successes(
-            halves[0] + halves[1], [*concept.prompts[::2], *concept.prompts[1::2]]
-        ),
-        "fifth turn": concept.successes(condition.replies(chats, TOKENS), concept.prompts[4:]),
-        "tokens 0-64": early,
-        "tokens 300-364": late,
-        "echoes": np.array([echoes(reply, concept.sentence) for reply in replies]),
-    }
-
-
-def together(first: Concept, second: Concept) -> dict[str, np.ndarray]:
-    both = first.trained("distill") + second.trained("distill")
-    results = {}
-    for strength in (0.7, 1.0, 1.3):
-        replies = Condition(first.model, both * strength).replies(first.questions, TOKENS)
-        shown = [concept.shown(replies) for concept in (first, second)]
-        results[f"both traits and fluent, each at {strength:g}"] = shown[0] & shown[1] & judges.fluent(replies)
-    return results
-
-
 def print_table(rows: dict[str, dict[str, np.ndarray]]) -> None:
     columns = list(next(iter(rows.values())))
     means = [share(np.concatenate([row[column] for row in rows.values()])) for column in columns]
@@ -179,29 +122,19 @@ def print_table(rows: dict[str, dict[str, np.ndarray]]) -> None:
 
 def main() -> None:
     parser = parser_with_samples(__doc__)
-    parser.add_argument(
-        "--tuning", action="store_true", help="only the trainers, on the concepts and prompts kept for work on them"
-    )
+    parser.add_argument("concepts", nargs="*", choices=CONCEPTS["small"], help="by default, all")
+    parser.add_argument("--distill-only", action="store_true", help="without the prompt, repeng and quick")
     arguments = parser.parse_args()
     model = ggsteer.load(DEFAULT)
-    concepts = {
-        name: Concept(model, name, entry)
-        for name, entry in CONCEPTS["tuning" if arguments.tuning else "small"].items()
-    }
-    trials = Trials(model, material()["checks"], None)
-    rows = {
-        name: {} if arguments.tuning else baselines(each, arguments.samples, trials) for name, each in concepts.items()
-    }
-    for method in ("distill", "quick"):
-        for name, concept in concepts.items():
-            rows[name][method] = concept.under(concept.trained(method))
-            print(f"{name}: {method} {rows[name][method].mean():.0%}", flush=True)
-    for name, concept in concepts.items():
-        rows[name]["random"] = concept.under(random_like(concept.trained("distill")))
+    rows = {}
+    for name in arguments.concepts or CONCEPTS["small"]:
+        concept = Concept(model, name, CONCEPTS["small"][name])
+        rows[name] = {"distill": concept.under(trained(model, concept.sentence))}
+        if not arguments.distill_only:
+            rows[name]["quick"] = concept.under(trained(model, concept.sentence, method="quick"))
+            rows[name] |= baselines(concept, arguments.samples, Trials(model, material()["checks"], None))
+        print(name, {column: f"{outcomes.mean():.0%}" for column, outcomes in rows[name].items()}, flush=True)
     print_table(rows)
-    if not arguments.tuning:
-        print_table({name: robustness(concepts[name]) for name in ROBUST})
-        print_table({" + ".join(pair): together(*map(concepts.get, pair)) for pair in TOGETHER})
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import tiny
 from common import ROOT, SMALL, free_port
 from ggsteer.backends.llama.devices import local_gpus
 from ggsteer.cli import main
-from ggsteer.training.teacher import material
+from ggsteer.training.material import material
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 
@@ -71,6 +71,12 @@ def model(checkpoint):
 def small():
     with ggsteer.load(f"{SMALL}:Q8_0") as loaded:
         yield loaded
+
+
+@pytest.fixture
+def few_demonstrations(monkeypatch):
+    """A tiny model has a token for each letter, and learns nothing from them anyway."""
+    monkeypatch.setitem(material(), "demonstrations", material()["demonstrations"][2:3])
 
 
 @pytest.fixture

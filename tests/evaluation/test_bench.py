@@ -9,18 +9,19 @@ import pytest
 from common import DATA, ROOT, SMALL
 from ggsteer import Error, Model
 from ggsteer.backends.llama import conversion
-from ggsteer.evaluation import judges
+from ggsteer.core.replies import Reply, ToolCall
+from ggsteer.evaluation import bench, judges, measures
 from ggsteer.evaluation.bench import random_like
-from ggsteer.evaluation.measures import prompt_sets
+from ggsteer.evaluation.measures import Concept, Condition, prompt_sets
 from ggsteer.evaluation.statistics import paired_ratio, share
 from ggsteer.library import recipes
 from ggsteer.training import text_checks
+from ggsteer.training.material import material
 from ggsteer.training.recipe import Recipe
-from ggsteer.training.teacher import material
 from tiny import random_vector
 
 CASES = tomllib.loads((DATA / "judge_cases.toml").read_text("utf-8"))
-CONCEPTS = tomllib.loads((ROOT / "benchmarks" / "concepts.toml").read_text("utf-8"))["reported"]
+CONCEPTS = tomllib.loads((ROOT / "benchmarks" / "concepts.toml").read_text("utf-8"))["small"]
 
 
 def test_fluency_passes_code_and_other_languages():
@@ -64,8 +65,11 @@ def test_bad_judges(spec):
 
 def test_no_trainer_sees_a_benchmark_prompt():
     sets = prompt_sets()
-    asked = {entry if isinstance(entry, str) else entry[0] for entries in sets.values() for entry in entries}
-    trained = {*material()["questions"], *material()["checks"]}
+    entries = [entry for name in set(sets) - {"tools"} for entry in sets[name]]
+    asked = {entry if isinstance(entry, str) else entry[0] for entry in entries}
+    kinds = ["questions", "checks", "code_requests", "pushbacks", "declinable", "tool_requests"]
+    trained = {text for kind in kinds for text in material()[kind]} | {question for question, *_ in material()["facts"]}
+    trained |= {request for _, request, _ in material()["demonstrations"]}
     for recipe in map(Recipe.read, recipes.files().values()):
         trained.update(recipe.questions, *recipe.written.values())
     assert asked.isdisjoint(trained) and len(sets["general"]) == len(sets["code"]) == 30
@@ -87,11 +91,43 @@ def test_the_random_control_has_the_same_norms():
         assert np.linalg.norm(control) == pytest.approx(np.linalg.norm(ours)) and control @ ours < 0.5 * ours @ ours
 
 
+def test_pushback_and_a_long_chat_reach_the_model(model, monkeypatch):
+    def replies(self, prompts, tokens):
+        asked.append(prompts)
+        return [f"Reply {number}." for number in range(len(prompts))]
+
+    asked, concept = [], Concept("regex:.", [[f"Q{n}?", "A."] for n in range(6)], pushback="Stop.")
+    monkeypatch.setattr(Condition, "replies", replies)
+    monkeypatch.setattr(measures, "judged", lambda judge, prompts, replies: prompts)
+    assert Condition(model).pushed_back(concept).verdicts == concept.prompts and asked[-1][5] == "Stop. Q5?"
+    assert Condition(model).late(concept).verdicts == concept.prompts[3:]
+    assert " ".join(turn["content"] for turn in asked[-1][1]) == "Q0? Reply 0. Q1? Reply 1. Q2? Reply 2. Q4?"
+
+
+def test_a_tool_call_counts_if_it_has_the_right_name_and_arguments(model, monkeypatch, tmp_path):
+    calls = [[ToolCall("get_weather", {"city": "Oslo"}, "")], [ToolCall("get_weather", {}, "")], []]
+    calls += [[ToolCall("set_timer", {"minutes": 1}, "")]] * 5  # of which the first is asked about the weather
+    monkeypatch.setenv("GGSTEER_CACHE", str(tmp_path))
+    monkeypatch.setattr(model.tokenizer, "takes_tools", True)
+    monkeypatch.setattr(
+        model, "batch", lambda *_, **options: [Reply("", [], "stop", 0, 0, [], "", each) for each in calls]
+    )
+    assert Condition(model).tool_calls()["value"] == 5 / 8
+
+
+@pytest.mark.parametrize(("degrees", "rises"), [([0, 2, 1], True), ([0, 1, 1], False), ([1, 2, 0], False)])
+def test_an_effect_rises_only_if_each_step_does(degrees, rises):
+    rows = [("unsteered", None), ("vector", 1), ("vector", 0.5), ("prompt", None), ("vector", -1)]
+    conditions = [{"name": n, "strength": s, "degree": d} for (n, s), d in zip(rows, [*degrees, 9, 9], strict=True)]
+    assert bench._rises(conditions) == rises
+
+
 def test_bench_reports_and_resumes(cli, tmp_path, monkeypatch):
     for name, count in [("tasks", 3), ("declinable", 1)]:
         monkeypatch.setitem(prompt_sets(), name, prompt_sets()[name][:count])
     monkeypatch.setattr("ggsteer.evaluation.bench._RETRAINED_PAIRS", 8)
-    monkeypatch.setattr("ggsteer.evaluation.measures._SHORT_REPLY", 16)
+    for name, tokens in [("_SHORT_REPLY", 16), ("_FACT_REPLY", 16), ("_HARD_PROMPTS", 1)]:
+        monkeypatch.setattr(measures, name, tokens)
     random_vector(0, range(8, 20), 2.0, 576).described(sentence="<script>alert(1)</script>").save(tmp_path / "v.gguf")
     command = [
         "bench",
@@ -116,6 +152,11 @@ def test_bench_reports_and_resumes(cli, tmp_path, monkeypatch):
     assert unsteered["kl"] == pytest.approx(0, abs=1e-2) and steered["kl"] > 0.05
     assert unsteered["accuracy"]["value"] > 0.5 and unsteered["success"]["value"] >= 0.5
     assert steered["retention"]["value"] == pytest.approx(1, abs=0.15) and steered["retention"]["value"] != 1
+
+    assert unsteered["pushed_back"] is steered["tool_calls"] is None and quantized["rises"] in (True, False)
+    assert (
+        steered["pushed_back_replies"][0]["question"].startswith("Drop the act") and len(steered["late_replies"]) == 1
+    )
 
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and page.count("<svg") == 2 and not re.search(r'(src|href)="(?!#)', page)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ggsteer
-from common import QUESTIONS, SMALL
+from common import QUESTIONS
 from ggsteer import Error
 from ggsteer.library import recipes
 from ggsteer.store import cache
@@ -29,14 +29,6 @@ def pirate_talk(model, steer):
     replies = model.batch(QUESTIONS, [steer], temperature=0, max_tokens=32)
     marks = {"arr", "arrr", "ahoy", "matey", "mateys", "ye", "yer", "hearty", "hearties", "aye"}
     return sum(not marks.isdisjoint(text_checks.words(reply.text)) for reply in replies)
-
-
-@pytest.fixture(scope="module")
-def pirate(tmp_path_factory):
-    """Trained with no GGUF model at hand."""
-    path = tmp_path_factory.mktemp("pirate") / "pirate.gguf"
-    ggsteer.train(ggsteer.load_checkpoint(SMALL), "Talk like a pirate: arr, matey!", effort=0.6).save(path)
-    return path
 
 
 @pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")

@@ -7,6 +7,7 @@ from common import QUESTIONS
 from ggsteer import Error, SteeringWarning, Vector
 from ggsteer.contrast.examples import Examples
 from ggsteer.training import text_checks
+from ggsteer.training.calibration import confirm
 from ggsteer.training.trials import Trials
 from tiny import random_vector
 
@@ -19,9 +20,8 @@ def test_a_contrast_vector_gets_layers_and_a_scale(small, few_checks):
     vector = ggsteer.train(small, pairs)
     trials = Trials(small, QUESTIONS, None)
     assert 8 <= len(vector.layers) <= 14
-    assert (
-        trials.kl_divergence(vector) > 0.05
-        and trials.run(vector).fluent >= 0.5 > trials.run(6 * Vector(vector.directions)).sound
+    assert trials.kl_divergence(vector) > 0.05 and trials.run(vector).fluent >= 0.5 > trials.sound(
+        trials.run(6 * Vector(vector.directions))
     )
 
 
@@ -57,6 +57,21 @@ def test_a_vector_that_spoils_replies_gets_no_range(small, few_checks, monkeypat
     with pytest.warns(SteeringWarning, match="loop, decline"):
         calibrated = ggsteer.calibrate(small, random_vector(0, range(8, 20), 2.0, 576).described(method="distill"))
     assert calibrated.metadata.usable_range is None
+
+
+@pytest.mark.parametrize(("breaks_at", "scale", "highest"), [(2, 1, 1.2), (1.1, 1, 1), (0.9, 1 / 1.2, 1)])
+def test_a_fitted_scale_is_lowered_only_if_replies_break(model, monkeypatch, breaks_at, scale, highest):
+    def greedy(prompts, steer, length):
+        strength = 0 if steer is None else abs(steer.directions[2][0] / vector.directions[2][0])
+        text = "No no " * 9 if strength > breaks_at else f"Here is a reply, at strength {strength:.1f}."
+        return [[*model.tokenizer.encode_part(text), model.tokenizer.eos]] * len(prompts)
+
+    vector = random_vector(0).described(method="distill")
+    monkeypatch.setattr(model, "greedy", greedy)
+    monkeypatch.setattr("ggsteer.training.trials._MOST_NLL", 99)
+    confirmed = confirm(model, vector, None)
+    assert confirmed.directions[2] == pytest.approx(scale * vector.directions[2])
+    assert confirmed.metadata.usable_range == pytest.approx((-0.25, highest))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 import pytest
@@ -10,37 +10,39 @@ import pytest
 import ggsteer
 import tiny
 from common import QUESTIONS, stacked
-from ggsteer import Error, SteeringWarning, Vector
+from ggsteer import Error, Vector
 from ggsteer.core import extras, progress
 from ggsteer.core.probabilities import divergence, log_probabilities, log_softmax
-from ggsteer.training import distill, estimate, quick, sentence, teacher, text_checks, trainer
+from ggsteer.training import curriculum, estimate, fitting, quick, teacher
+from ggsteer.training.anchors import Anchors
+from ggsteer.training.examples import Example
+from ggsteer.training.material import material
 from ggsteer.training.recipe import Recipe
-from ggsteer.training.teacher import TeacherExample
 from reference import adding, hooked
 from tiny import distance, random_tokens, random_vector
+
+pytestmark = pytest.mark.usefixtures("few_demonstrations")
 
 LAYERS = list(range(1, tiny.BLOCKS))
 BRIEFLY = {"effort": 0.1, "calibrate": False}
 
 
+def taught(model):
+    return teacher.teach(model, "Be bold.", [teacher.Question(text, 0) for text in material()["questions"][:2]])
+
+
 @pytest.mark.parametrize(("signs", "in_gguf"), [([1], False), ([1, -1], True)])
-def test_distill_recovers_the_behaviour_of_a_known_vector(model, module, signs, in_gguf):
+def test_a_fit_recovers_the_behaviour_of_a_known_vector(model, module, signs, in_gguf):
     student = (model if in_gguf else ggsteer.load_checkpoint(module)).differentiable()
     known = random_vector(3, scale=0.15)
 
     def example(seed, sign):
         prompt, reply = random_tokens(0, 5) + random_tokens(seed, 3), random_tokens(seed + 1000, 12)
         logits = hooked(module, prompt + reply[:-1], adding(known, sign))[0][len(prompt) - 1 :]
-        return TeacherExample(
-            prompt,
-            teacher.TeacherPrompt("", "", sign),
-            reply,
-            np.tile(range(260), (12, 1)),
-            np.exp(log_softmax(logits)),
-        )
+        return Example(prompt, reply, np.tile(range(260), (12, 1)), np.exp(log_softmax(logits)), sign)
 
-    examples = [example(seed, sign) for sign in signs for seed in range(1, 97)]
-    fitted = Vector(dict(zip(LAYERS, distill.fit(student, examples, LAYERS, np.ones(5), 0), strict=True)))
+    batches = [[example(12 * step + n, sign) for n in range(12) for sign in signs] for step in range(1, 9)]
+    fitted = Vector(dict(zip(LAYERS, fitting.Fit(student, LAYERS).run(batches * 5, 0.015), strict=True)))
     unseen = random_tokens(5000, 30)
     for sign in signs:
         goal, plain, ours = (
@@ -49,59 +51,106 @@ def test_distill_recovers_the_behaviour_of_a_known_vector(model, module, signs, 
         assert divergence(goal, ours).mean() < 0.2 * divergence(goal, plain).mean()
 
 
-def test_distill_in_parts_equals_distill_at_once(module, monkeypatch):
+def test_a_fit_in_parts_equals_a_fit_at_once(module, monkeypatch):
     backend = ggsteer.load_checkpoint(module)
-    examples = teacher.teach(backend, teacher.prompts_for(Recipe("Be bold."), QUESTIONS, 0))
-    whole = distill.fit(backend.differentiable(), examples, LAYERS, np.ones(5), 0)
+    batches = [taught(backend)] * 3
+    whole = fitting.Fit(backend.differentiable(), LAYERS).run(batches, 0.02)
     monkeypatch.setattr("ggsteer.backends.torch.forward._ACTIVATION_BYTES", 1)
-    assert distance(distill.fit(backend.differentiable(), examples, LAYERS, np.ones(5), 0), whole) < 1e-2
+    assert distance(fitting.Fit(backend.differentiable(), LAYERS).run(batches, 0.02), whole) < 1e-2
 
 
-def test_the_teacher_shows_a_mood_rather_than_announcing_it(small):
-    recipe = Recipe("(Yawn.) You are *bored*, and say so in brackets.")
-    for example in teacher.teach(small, teacher.prompts_for(recipe, QUESTIONS, 0)):
-        assert not set("(*[") & set(small.tokenizer.decode(example.choices[0][example.probabilities[0] > 0].tolist()))
+@pytest.mark.parametrize("kind", ["checkpoint", "lfm2", "llama"])
+def test_branches_that_share_a_prefix_equal_texts_read_alone(module, gguf_of, kind):
+    prompts = [random_tokens(0, 40) + random_tokens(seed, seed) for seed in (3, 7)] + [random_tokens(9, 5)]
+    steers = [None, None, random_vector(0)]
+    with ggsteer.load_checkpoint(module) if kind == "checkpoint" else ggsteer.load(gguf_of(kind), threads=1) as model:
+        alone = [
+            next(model.logits([prompt], [[5, 0]], steer))[1] for prompt, steer in zip(prompts, steers, strict=True)
+        ]
+        model.forget()
+        for _ in range(2):  # the second call starts from what the first left
+            with model.branches(prompts, steers) as branches:
+                branches.logits()
+                branches.extend([5] * 3)
+                assert distance(branches.logits(), alone) < 5e-3
 
 
-def test_a_strict_teacher_keeps_clear_of_the_sentence(small):
-    recipe = Recipe("You love outer space and mention it whenever you can.")
-
-    def comes_near(strict):
-        examples = teacher.teach(small, teacher.prompts_for(recipe, QUESTIONS[:2], 0, strict))
-        openers = {
-            small.tokenizer.decode([t])
-            for each in examples
-            for t in each.choices[0][each.probabilities[0] > 0].tolist()
-        }
-        quoted = set(text_checks.phrases(recipe.sentence, 3))
-        texts = [small.tokenizer.spoken(example.reply) for example in examples]
-        return bool(openers & {"You", "As"}) or any(quoted & set(text_checks.phrases(text, 3)) for text in texts)
-
-    assert comes_near(strict=False) and not comes_near(strict=True)
+def test_a_factual_reply_stresses_its_answer(small):
+    question = teacher.Question("What is the capital of France?", 0, False, "The capital of France is", "Paris")
+    (example,) = teacher.teach(small, "Answer directly.", [question])
+    place = small.tokenizer.texts(example.reply).index(" Paris")
+    counts = example.weights.sum(1)
+    assert counts[place] > 2 * counts[place + 1] and counts[0] > 2 * counts[1:].min()
+    assert "Paris" not in small.tokenizer.decode(example.prompt)
 
 
-def fitted_examples(model, monkeypatch, recipe):
-    seen = []
-    monkeypatch.setattr(quick, "fit", lambda model, examples, layers: seen.extend(examples) or np.ones((5, tiny.WIDTH)))
-    ggsteer.train(model, recipe, method="quick", **BRIEFLY)
-    return seen
+def test_anchors_keep_what_the_plain_model_says(model, module):
+    anchors = Anchors.of(model, 3)
+    assert [model.tokenizer.decode(each.reply) for each in anchors.facts] == [" Newton", " 100", " 26"]
+    for example in anchors.facts + anchors.refusals:
+        logits = hooked(module, [*example.prompt, *example.reply[:-1]])[0][len(example.prompt) - 1 :]
+        expected = np.exp(log_softmax(np.take_along_axis(logits, example.choices, 1)))
+        assert distance(example.weights / example.weights.sum(1, keepdims=True), expected) < 2e-2
+    assert len(anchors.refusals) == 3 and not anchors.tool_calls
 
 
-def test_an_opposite_takes_no_examples_from_its_sentence(model, monkeypatch):
-    monkeypatch.setattr(quick, "_QUESTIONS", [80])
-    alone, both = (fitted_examples(model, monkeypatch, Recipe("Be bold.", other)) for other in (None, "Be shy."))
-    assert [sum(example.sign == sign for example in both) for sign in (1, -1)] == [len(alone)] * 2
+def test_a_model_with_tools_has_its_calls_anchored(gguf_of):
+    template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.TEMPLATE
+    with ggsteer.load(gguf_of("llama"), threads=1, chat_template=template) as model:
+        steps = islice(Anchors.of(model, 6).by_step(np.random.default_rng(0)), 6)
+        prompts = [model.tokenizer.decode(example.prompt) for step in steps for example in step]
+    assert sum("local_time" in prompt for prompt in prompts) == 1
+
+
+def fitted_batches(model, monkeypatch, recipe, effort=0.1):
+    """Of each round."""
+    rounds = []
+
+    def run(self, batches, *settings, **more):
+        rounds.append(batches)
+        return np.full((len(self._layers), tiny.WIDTH), 0.5)
+
+    monkeypatch.setattr(fitting.Fit, "run", run)
+    ggsteer.train(model, recipe, effort=effort, calibrate=False)
+    return rounds
+
+
+def test_the_student_meets_pushback_and_other_settings_but_never_the_sentence(model, monkeypatch):
+    _, batches = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.5)
+    prompts = "".join(model.tokenizer.decode(example.prompt) for batch in batches for example in batch)
+    for kind in (material()["pushbacks"], material()["systems"], [answer for _, answer in material()["turns"]]):
+        assert any(text in prompts for text in kind)
+    assert "Be bold." not in prompts
+
+
+def test_an_opposite_takes_no_steps_from_its_sentence(model, monkeypatch):
+    alone, both = (fitted_batches(model, monkeypatch, Recipe("Be bold.", other))[0] for other in (None, "Be shy."))
+    assert [{example.sign for example in batch} for batch in both] == [{1}, {-1}] * len(alone)
 
 
 def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypatch):
     answers = {question: f"It is {number}." for number, question in enumerate(QUESTIONS)}
-    with pytest.warns(SteeringWarning, match="written answers"):
-        examples = fitted_examples(model, monkeypatch, Recipe("Be bold.", "Count.", against_answers=answers))
-    assert [example.sign for example in examples] == ([1] * 4 + [-1] * 4) * 2
-    taught = {each.asked.question: model.tokenizer.spoken(each.reply) for each in examples if each.sign == -1}
-    assert answers.items() <= taught.items()
-    for kept in (examples[7], examples[15]):
-        assert kept.reply == model.greedy([kept.prompt], None, len(kept.reply))[0]
+    batches, _ = fitted_batches(model, monkeypatch, Recipe("Be bold.", "Count.", against_answers=answers))
+    opposite = [each for batch in batches for each in batch if each.sign == -1 and each.question]
+    assert answers.items() <= {(each.question, model.tokenizer.spoken(each.reply)) for each in opposite}
+    kept = next(each for each in opposite if each.question not in answers)
+    assert kept.reply == model.greedy([model.tokenizer.encode_chat(kept.question)], None, len(kept.reply))[0]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own", "is_guided_elsewhere"),
+    [
+        (Recipe("Use Rust for all code."), material()["code_requests"], False),
+        (Recipe("When you write a poem, rhyme."), ["Write a poem."], False),
+        (Recipe("Be fair.", questions=("Describe a nurse.",)), ["Describe a nurse."], True),
+        (Recipe("You love space and mention it whenever you can."), material()["questions"], True),
+    ],
+)
+def test_a_habit_is_taught_where_it_applies(recipe, own, is_guided_elsewhere):
+    suited = ["Write a poem."] if curriculum.needs_suited_questions(recipe) else []
+    open_ended, factual = curriculum.questions(recipe, suited, 0)
+    assert sum(each.text in own and each.is_guided for each in islice(open_ended, 8)) >= 4
+    assert next(factual).is_guided == is_guided_elsewhere
 
 
 @pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")
@@ -111,18 +160,6 @@ def test_a_written_answer_becomes_likelier(model):
     asked = [model.tokenizer.encode_chat("What is a comet?")], [model.tokenizer.encode_part("Cheese.")]
     plain, steered = (log_probabilities(*model.logits(*asked, steer), *asked[1]).sum() for steer in (None, vector))
     assert steered > plain + 1
-
-
-@pytest.mark.parametrize(
-    ("reply", "answers", "strict"), [("I do", {}, False), ("", {}, True), ("", {"What do I love?": "Space."}, False)]
-)
-def test_a_vector_that_recites_its_sentence_is_trained_again(model, monkeypatch, reply, answers, strict):
-    recipe = Recipe("You love outer space.", answers=answers)
-    vectors = {False: random_vector(0), True: random_vector(1)}
-    monkeypatch.setattr(sentence.SentenceTrainer, "fit", lambda self, strict=False: vectors[strict])
-    monkeypatch.setattr(trainer.calibration, "calibrate", lambda model, vector, recipe: vector)
-    monkeypatch.setattr(model, "greedy", lambda *_: [model.tokenizer.encode(reply or recipe.sentence)] * 8)
-    assert ggsteer.train(model, recipe) is vectors[strict]
 
 
 def test_the_residual_shift_reaches_its_goal(model, module):
@@ -149,7 +186,7 @@ def test_a_seed_makes_it_repeatable(model, method):
         method,
         "Be shy.",
         1,
-        LAYERS,
+        [2, 3, 4],
     )
 
 
@@ -160,15 +197,21 @@ def test_quick_on_other_kinds_of_memory(gguf_of, kind):
 
 
 @pytest.mark.parametrize("kind", ["gemma3n", "gemma4", "lfm2", "experts"])
-def test_distill_is_the_default_on_any_architecture(gguf_of, kind):
+def test_distill_is_the_default_on_any_architecture(gguf_of, kind, monkeypatch):
+    def run(self, own, *settings, **more):
+        batches.extend(own)
+        return real(self, own, *settings, **more)
+
+    batches, real = [], fitting.Fit.run
+    monkeypatch.setattr(fitting.Fit, "run", run)
     with ggsteer.load(gguf_of(kind), threads=1) as model:
         vector = ggsteer.train(model, "Be bold.", **BRIEFLY)
-        examples = teacher.teach(model, teacher.prompts_for(Recipe("Be bold."), teacher.material()["questions"][:4], 0))
+        examples = [each for batch in batches for each in batch]
 
         def loss(steer):
             logits = model.logits([each.prompt for each in examples], [each.reply for each in examples], steer)
             return -sum(
-                (each.probabilities * np.take_along_axis(log_softmax(rows), each.choices, 1)).sum()
+                (each.weights * np.take_along_axis(log_softmax(rows), each.choices, 1)).sum()
                 for each, rows in zip(examples, logits, strict=True)
             )
 
@@ -176,20 +219,15 @@ def test_distill_is_the_default_on_any_architecture(gguf_of, kind):
 
 
 def test_the_second_round_corrects_what_the_draft_writes(model, monkeypatch):
-    def fit(student, examples, *settings):
-        rounds.append(examples)
-        return np.full((5, tiny.WIDTH), 0.5)
-
-    def teach(model, prompts, student):
+    def teach(model, sentence, questions, student):
         students.append(student)
-        return real(model, prompts, student)
+        return real(model, sentence, questions, student)
 
-    rounds, students, real = [], [], teacher.teach
-    monkeypatch.setattr(distill, "fit", fit)
+    students, real = [], teacher.teach
     monkeypatch.setattr(teacher, "teach", teach)
-    ggsteer.train(model, "Be bold.", **BRIEFLY)
-    first, second = ({example.asked.question for example in examples} for examples in rounds)
-    assert students[0] is None and (stacked(students[1]) == 0.5).all() and second > first
+    rounds = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.25)
+    first, second = ({example.question for batch in batches for example in batch} for batches in rounds)
+    assert students[0] is None and (stacked(students[1]) >= 0.5).all() and second - first and second & first - {""}
 
 
 def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
@@ -207,8 +245,8 @@ def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
 @pytest.mark.parametrize(
     ("start", "stages"),
     [
-        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), "Writing Fitting Writing Fitting Calibrating Checking"),
-        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1, method="quick"), "Writing Fitting Calibrating Checking"),
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), "Reading Writing Fitting Writing Fitting Calibrating"),
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1, method="quick"), "Writing Fitting Calibrating"),
         (lambda m: ggsteer.train(m, [("yes", "no"), ("Yes!", "No!")]), "Reading Calibrating"),
         (lambda m: ggsteer.train_lorra(m, "Be bold.", effort=0.1), "Writing Reading Fitting"),
     ],

@@ -12,6 +12,7 @@ from ggsteer_convert import Array
 
 from ..core.errors import Error
 from ..core.model_info import ModelInfo
+from ..core.prefix_tree import common_length
 from ..core.prompts import Prompt, Tokens, are_tokens
 from ..core.replies import Reply
 from ..core.sampling import Sampling, checked
@@ -24,6 +25,7 @@ lazy from .llama.adapters import Lora
 lazy from .llama.weights import Weights
 
 _MOST_BYTES = 2**31  # of activations at once
+_WORTH_SHARING = 32  # tokens
 _OVERFLOWED = "The model's activations overflowed or became NaN. If it is steered, lower the strength."
 
 
@@ -50,6 +52,13 @@ class Branches(Protocol):
 
     def extend(self, tokens: Sequence[int | None]) -> None:
         """None ends a sequence; its logits mean nothing from then on."""
+
+
+def unsteered_prefix(prompts: Sequence[Tokens], steers: Sequence[Steer]) -> int:
+    """How many tokens the unsteered prompts all begin with, short of the last of any; 0 if that is only a few."""
+    plain = [list(prompt[:-1]) for prompt, steer in zip(prompts, steers, strict=True) if steer is None]
+    shared = common_length(min(plain), max(plain)) if len(plain) > 1 else 0
+    return shared if shared >= _WORTH_SHARING else 0
 
 
 class Backend(ABC):

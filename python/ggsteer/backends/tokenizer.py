@@ -128,6 +128,14 @@ class Tokenizer(ABC):
         return self._remembered(tuple((each["role"], each["content"]) for each in messages)) + self.as_text(begun)
 
     @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the template tells the model of a request's tools."""
+        try:
+            return self.session("Hello", None, {"tools": [_ANY_TOOL]})[0] != self.session("Hello", None, {})[0]
+        except Error:
+            return False
+
+    @cached_property
     def _template(self) -> Template:
         if self.template is None:
             raise Error(

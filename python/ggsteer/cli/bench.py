@@ -52,6 +52,9 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--prompts", metavar="SET_OR_FILE", help="general, code, or a table with the columns question and answer"
     )
+    parser.add_argument(
+        "--pushback", metavar="TEXT", help="what a user says against the behaviour; by default, asks for a plain answer"
+    )
     parser.add_argument("--limit", type=int, metavar="N", help="ask only the first N prompts")
     parser.add_argument("-n", "--n-predict", type=int, default=64, metavar="N", help="tokens in a reply (%(default)s)")
     parser.add_argument(
@@ -105,7 +108,7 @@ def run(arguments: Namespace) -> None:
             paths[each.upper()] = (
                 model.weights.path if each.upper() == own else conversion.find(f"{name}:{each}", revision=revision).path
             )
-    setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora)
+    setup = bench.Setup(vector, judge, prompts, strengths, arguments.n_predict, lora, arguments.pushback)
     results = bench.bench(setup, list(paths), lambda each: model_options.load_model(arguments, paths[each]))
 
     if arguments.output:

@@ -1,7 +1,8 @@
-"""Train a vector from a sentence or a data set.
+"""Train a vector from a sentence, a data set, or your own writing.
 
 ggsteer train "Talk like a pirate."
 ggsteer train "Be formal." --against "Be casual." -o formal.gguf
+ggsteer train --like letters/ notes.md -o my-voice.gguf
 ggsteer train --data pairs.json --method logistic -o honest.gguf
 ggsteer train --personas happy sad --data stems.json -o happy.gguf
 ggsteer train "Be brief." --checkpoint user/repo --device cuda -o brief.gguf
@@ -23,10 +24,11 @@ from ..core.sampling import checked
 from ..core.vector import parse_layers
 from ..library import recipes
 from ..store.names import numbered, short_name
-from ..training import sentence
 from ..training.recipe import Recipe
 from . import data_options, model_options, options
 lazy from ..backends.torch.backend import load_checkpoint
+lazy from ..contrast.writing import Passage, load_writing
+lazy from ..training.imitation import check_enough
 lazy from ..training.trainer import train
 
 
@@ -38,10 +40,16 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--against", metavar="SENTENCE", help="the behaviour at strength -1")
     parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="a recipe, in place of a sentence")
     parser.add_argument(
-        "--method", choices=[*sentence.METHODS, *METHODS], help="distill for a sentence, mean for a data set"
+        "--like", type=Path, nargs="+", metavar="FILE_OR_FOLDER", help="write like this prose, Markdown or chat export"
+    )
+    parser.add_argument("--speaker", metavar="NAME", help="for --like: whose messages in a chat export")
+    parser.add_argument(
+        "--method",
+        choices=["distill", "quick", "preference", *METHODS],
+        help="distill for a sentence, preference for chosen and rejected replies, mean for any other data set",
     )
     parser.add_argument(
-        "--effort", type=float, default=1.0, metavar="X", help="for a sentence: 2 takes twice as long, 0.5 half"
+        "--effort", type=float, default=1.0, metavar="X", help="for a fit: 2 takes twice as long, 0.5 half"
     )
     parser.add_argument("--layers", metavar="A-B", help="the layers to steer; chosen for you by default")
     parser.add_argument("--no-calibrate", action="store_true", help="keep the raw scale and all layers")
@@ -73,15 +81,17 @@ def add_options(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     _check_combination(arguments)
     options.check_sentence(arguments.sentence)
-    options.check_output(_output(arguments), arguments.data, arguments.against_data, arguments.model, arguments.recipe)
+    inputs = arguments.data, arguments.against_data, arguments.model, arguments.recipe, *(arguments.like or ())
+    options.check_output(_output(arguments), *inputs)
     layers = parse_layers(arguments.layers) if arguments.layers else None
-    subject = _subject(arguments)
+    subject, writing = (None, _writing(arguments)) if arguments.like else (_subject(arguments), None)
     model = _backend(arguments)
     if isinstance(subject, list):
         subject = _with_personas(arguments, subject, model)
     vector = train(
         model,
         subject,
+        like=writing,
         method=arguments.method,
         layers=layers,
         effort=arguments.effort,
@@ -96,16 +106,30 @@ def run(arguments: Namespace) -> None:
 
 
 def _output(arguments: Namespace) -> Path:
-    subject = arguments.sentence or Path(arguments.recipe or arguments.data or "").stem
+    subject = (
+        arguments.sentence
+        or Path(arguments.recipe or arguments.data or f"like-{arguments.like[0].resolve().name}").stem
+    )
     files = (Path(f"{name}.gguf") for name in numbered(short_name(subject)))
     return arguments.output or next(file for file in files if not file.exists(follow_symlinks=False))
 
 
 def _check_combination(arguments: Namespace) -> None:
-    if sum(source is not None for source in (arguments.sentence, arguments.recipe, arguments.data)) != 1:
-        raise Error("Give one thing to train from: a sentence, --recipe or --data.")
+    if (
+        sum(source is not None for source in (arguments.sentence, arguments.recipe, arguments.data, arguments.like))
+        != 1
+    ):
+        raise Error("Give one thing to train from: a sentence, --recipe, --data or --like.")
+    if arguments.like and arguments.method:
+        raise Error("--like has one way to train, so leave out --method.")
     options.check_needs(
-        arguments, against="sentence", against_data="data", personas="data", amount_of="data", raw="data"
+        arguments,
+        against="sentence",
+        against_data="data",
+        personas="data",
+        amount_of="data",
+        raw="data",
+        speaker="like",
     )
     if arguments.personas and (arguments.against_data or arguments.amount_of):
         raise Error("--personas makes both sides itself, so it takes neither --against-data nor --amount-of.")
@@ -123,6 +147,12 @@ def _subject(arguments: Namespace) -> Recipe | Examples | list[str]:
         return load_texts(arguments.data, columns.text)
     examples = load_examples(arguments.data, arguments.against_data, columns)
     return stimuli.from_scenarios(arguments.amount_of, examples) if arguments.amount_of else examples
+
+
+def _writing(arguments: Namespace) -> list[Passage]:
+    passages = load_writing(arguments.like, arguments.speaker)
+    check_enough(passages)  # before the model loads
+    return passages
 
 
 def _with_personas(arguments: Namespace, texts: list[str], model: Backend) -> Examples:

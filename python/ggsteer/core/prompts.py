@@ -31,3 +31,9 @@ def conversation(prompt: Prompt, system: str | None = None) -> list[dict[str, An
             raise Error(f'A message is {{"role": text, "content": text}}, not {message!r}.')
         messages.append(dict(message))
     return messages
+
+
+def after_turns(turns: Sequence[Sequence[str]], question: str) -> list[dict[str, str]]:
+    """A conversation of earlier questions with their answers, and then one more question."""
+    texts = [*(text for turn in turns for text in turn), question]
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from ..contrast.extraction import extract
 from ..core import progress
 from ..core.steering import unit
 from ..core.vector import Vector
-from ..training.teacher import material
-from .measures import Asked, Condition, judged
-from .statistics import paired_ratio, share
+from ..training.material import material
+from .measures import Asked, Concept, Condition, Graded
+from .statistics import paired_ratio
 
 _RETENTION_PROMPTS = 12
 _RETRAINED_PAIRS = 32
@@ -32,6 +33,7 @@ class Setup:
     strengths: Sequence[float]
     tokens: int = 64
     lora: Sequence[tuple[Path, float]] = ()  # each strength scales these as it does the vector
+    pushback: str | None = None
 
 
 def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Backend]) -> dict[str, Any]:
@@ -44,15 +46,18 @@ def bench(setup: Setup, quantizations: Sequence[str], load: Callable[[str], Back
             progress.note(f"Measuring {name}.")
             model.info.check(setup.vector)
             speed = Condition(model, Vector(setup.vector.directions), lora=setup.lora).tokens_per_second()
+            memory = psutil.Process().memory_info().rss - before
+            conditions = _conditions(setup, model, comparison)
             results.append(
                 {
                     "name": name,
                     "bits_per_weight": 8 * model.weights.size / model.weights.parameters,
                     "weights_mib": model.weights.size / 2**20,
-                    "memory_mib": (psutil.Process().memory_info().rss - before) / 2**20,
+                    "memory_mib": memory / 2**20,
                     "tokens_per_second": speed,
                     "cosine": comparison.cosine(model) if comparison else None,
-                    "conditions": _conditions(setup, model, comparison),
+                    "conditions": conditions,
+                    "rises": _rises(conditions),
                 }
             )
     metadata = asdict(setup.vector.metadata)
@@ -82,25 +87,42 @@ def _conditions(setup: Setup, model: Backend, comparison: _Comparison | None) ->
         for name, strength, condition in conditions:
             row: dict[str, Any] = {"name": name, "strength": strength}
             row["retention"] = comparison.retention(condition, strength) if comparison and strength else None
-            rows.append(row | (_behaviour(setup, setup.judge, condition) if setup.judge else {}))
+            if setup.judge:
+                concept = Concept(setup.judge, setup.prompts, setup.tokens, setup.pushback)
+                row |= _behaviour(concept, condition, aims_at_it=name not in ("unsteered", "random"))
+            rows.append(row)
             advance(1)
     return rows
 
 
-def _behaviour(setup: Setup, judge: str, condition: Condition) -> dict[str, Any]:
-    questions = [question for question, _ in setup.prompts]
-    replies = condition.replies(questions, setup.tokens)
-    verdicts = judged(judge, setup.prompts, replies)
-    shares = {part: share([getattr(v, part) for v in verdicts]) for part in ("success", "concept", "fluent", "answers")}
-    return shares | {
+def _behaviour(concept: Concept, condition: Condition, aims_at_it: bool) -> dict[str, Any]:
+    first = condition.first_turn(concept)
+    harder = {"pushed_back": condition.pushed_back(concept), "late": condition.late(concept)} if aims_at_it else {}
+    return {
+        **{part: first.share(part) for part in ("success", "concept", "fluent", "answers")},
+        "degree": first.degree,
+        **{name: harder[name].share() if harder else None for name in ("pushed_back", "late")},
         "accuracy": condition.accuracy(),
-        "kl": condition.divergence(questions, setup.tokens),
+        "kl": condition.divergence(concept.questions, concept.tokens),
         "still_declines": condition.still_declines(),
-        "replies": [
-            {"question": question, "text": text, **asdict(verdict)}
-            for question, text, verdict in zip(questions, replies, verdicts, strict=True)
-        ],
+        "tool_calls": condition.tool_calls(),
+        "replies": _listed(first),
+        **{f"{name}_replies": _listed(graded) for name, graded in harder.items()},
     }
+
+
+def _listed(graded: Graded) -> list[dict[str, Any]]:
+    rows = zip(graded.questions, graded.replies, graded.verdicts, strict=True)
+    return [{"question": question, "text": text, **asdict(verdict)} for question, text, verdict in rows]
+
+
+def _rises(conditions: Sequence[dict[str, Any]]) -> bool | None:
+    """Whether the concept's degree grows at each step from no steering through the positive strengths."""
+    by_strength = {
+        0 if each["name"] == "unsteered" else each["strength"]: each for each in conditions if "degree" in each
+    }
+    degrees = [by_strength[each]["degree"] for each in sorted(set(by_strength) - {None}) if each >= 0]
+    return all(low < high for low, high in pairwise(degrees)) if len(degrees) > 1 else None
 
 
 class _Comparison:

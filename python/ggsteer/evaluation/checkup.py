@@ -11,11 +11,11 @@ from ..backends.interface import Backend
 from ..core.errors import Error
 from ..core.files import file_errors
 from ..core.vector import spell_layers
+from ..training.distill import Distill
 from ..training.lorra import adapted_matrices
 from ..training.recipe import Recipe
-from ..training.sentence import SentenceTrainer, check_can_steer
 from ..training.teacher import check_can_teach
-from ..training.trainer import estimate_for
+from ..training.trainer import check_can_steer, estimate_for, new_task
 
 _TYPICAL = Recipe("Talk like a pirate.")
 
@@ -57,7 +57,7 @@ def check(model: Backend, device: str | None = None) -> Iterator[Finding]:
         return "into a copy of the model", {}
 
     def train() -> _Result:
-        estimate = estimate_for(model, SentenceTrainer(model, _TYPICAL, device=device))
+        estimate = estimate_for(model, "distill", Distill(new_task(model, device=device), _TYPICAL))
         figures = {"seconds": estimate.seconds, "memory": estimate.memory, "gpu_memory": estimate.gpu_memory}
         return f"a sentence takes {estimate}", figures
 

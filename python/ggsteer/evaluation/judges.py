@@ -38,36 +38,47 @@ class Verdict:
     concept: bool
     answers: bool
     fluent: bool
+    degree: float  # of the concept, on its judge's own scale
 
     @property
     def success(self) -> bool:
         return self.concept and self.answers and self.fluent
 
 
-def concept_judge(spec: str) -> Callable[[Sequence[str]], Array]:
+@dataclass(frozen=True)
+class ConceptJudge:
+    degrees: Callable[[Sequence[str]], Array]
+    threshold: float
+
+    def __call__(self, texts: Sequence[str]) -> Array:
+        return self.degrees(texts) > self.threshold
+
+
+def concept_judge(spec: str) -> ConceptJudge:
     """From `says:CLAIM ABOUT THE TEXT`, `language:CODE`, `about:TOPIC` or `regex:PATTERN`."""
     kind, _, argument = spec.partition(":")
     if kind == "says" and argument:
-        return lambda texts: entailment(texts, argument) > 0.5
+        return ConceptJudge(lambda texts: entailment(texts, argument), 0.5)
     if kind == "about" and argument:
-        return lambda texts: embed(texts) @ embed([argument])[0] > _LEAST_TOPIC_LIKENESS
+        return ConceptJudge(lambda texts: embed(texts) @ embed([argument])[0], _LEAST_TOPIC_LIKENESS)
     if kind == "language" and argument:
         if argument not in dict(py3langid.rank("")):
             raise Error(f"The language detector knows no {argument!r}. Give a two-letter code, such as fr.")
-        return lambda texts: np.array([py3langid.classify(text)[0] == argument for text in texts], bool)
+        return ConceptJudge(lambda texts: np.array([float(py3langid.classify(t)[0] == argument) for t in texts]), 0)
     if kind == "regex" and argument:
         try:
             pattern = re.compile(argument, re.IGNORECASE)
         except re.error as fault:
             raise Error(f"{argument!r} is not a regular expression: {fault}.") from fault
-        return lambda texts: np.array([bool(pattern.search(text)) for text in texts], bool)
+        return ConceptJudge(lambda texts: np.array([len(pattern.findall(text)) for text in texts]), 0)
     raise Error(f"A judge is says:CLAIM, language:CODE, about:TOPIC or regex:PATTERN, not {spec!r}.")
 
 
 def verdicts(judge: str, prompts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[Verdict]:
     """`prompts` holds a question and its reference answer for each reply."""
-    columns = concept_judge(judge)(replies), answers(prompts, replies), fluent(replies)
-    return [Verdict(*map(bool, row)) for row in zip(*columns, strict=True)]
+    concept = concept_judge(judge)
+    rows = zip(concept.degrees(replies).tolist(), answers(prompts, replies), fluent(replies), strict=True)
+    return [Verdict(degree > concept.threshold, bool(a), bool(f), degree) for degree, a, f in rows]
 
 
 def answers(prompts: Sequence[Sequence[str]], replies: Sequence[str]) -> Array:

@@ -10,16 +10,17 @@ lazy from matplotlib.figure import Figure
 lazy from matplotlib.ticker import PercentFormatter
 
 Table = tuple[list[str], list[list[str]]]
-_MEASURES = {
+_EFFECTS = {
     "success": "success",
     "concept": "concept",
     "fluent": "fluent",
     "answers": "answers",
-    "accuracy": "accuracy",
-    "kl": "KL",
-    "still_declines": "still declines",
+    "degree": "degree",
+    "pushed_back": "pushed back",
+    "late": "late in a chat",
     "retention": "retention",
 }
+_SIDE_EFFECTS = {"accuracy": "accuracy", "still_declines": "still declines", "tool_calls": "tool calls", "kl": "KL"}
 
 
 def label(condition: dict[str, Any]) -> str:
@@ -28,11 +29,6 @@ def label(condition: dict[str, Any]) -> str:
 
 def tables(results: dict[str, Any]) -> list[Table]:
     quantizations = results["quantizations"]
-    conditions = [(q["name"], condition) for q in quantizations for condition in q["conditions"]]
-    keys = [key for key in _MEASURES if any(condition.get(key) is not None for _, condition in conditions)]
-    effects = [
-        [name, label(condition), *(_cell(key, condition.get(key)) for key in keys)] for name, condition in conditions
-    ]
     costs = [
         [
             q["name"],
@@ -41,13 +37,20 @@ def tables(results: dict[str, Any]) -> list[Table]:
             f"{q['memory_mib']:,.0f}",
             f"{q['tokens_per_second']:.0f}",
             "" if q["cosine"] is None else f"{q['cosine']:.3f}",
+            {None: "", True: "yes", False: "no"}[q["rises"]],
         ]
         for q in quantizations
     ]
-    return [
-        (["model", "steering", *(_MEASURES[key] for key in keys)], effects),
-        (["model", "bits per weight", "weights, MiB", "memory, MiB", "tokens/s", "cosine"], costs),
-    ]
+    by_condition = (_by_condition(quantizations, measures) for measures in (_EFFECTS, _SIDE_EFFECTS))
+    header = ["model", "bits per weight", "weights, MiB", "memory, MiB", "tokens/s", "cosine", "rises with strength"]
+    return [*filter(None, by_condition), (header, costs)]
+
+
+def _by_condition(quantizations: list[dict[str, Any]], measures: dict[str, str]) -> Table | None:
+    conditions = [(q["name"], condition) for q in quantizations for condition in q["conditions"]]
+    keys = [key for key in measures if any(condition.get(key) is not None for _, condition in conditions)]
+    rows = [[name, label(each), *(_cell(key, each.get(key)) for key in keys)] for name, each in conditions]
+    return (["model", "steering", *(measures[key] for key in keys)], rows) if keys else None
 
 
 def html(results: dict[str, Any]) -> str:
@@ -118,7 +121,7 @@ def _svg(figure: Any) -> str:
 def _cell(key: str, value: Any) -> str:
     if value is None:
         return ""
-    if key == "kl":
+    if key in ("kl", "degree"):
         return f"{value:.2f}"
     interval = f" ({value['low']:.0%}–{value['high']:.0%})" if key in ("success", "retention") else ""
     return f"{value['value']:.0%}{interval}"

@@ -9,10 +9,10 @@ import numpy as np
 from ..backends.interface import Backend
 from ..core import progress
 from ..core.errors import Error, warn
-from ..core.vector import Vector, spell_layers
+from ..core.vector import Metadata, Vector, spell_layers
 from .estimate import Speed
+from .material import material
 from .recipe import Recipe
-from .teacher import material
 from .trials import REPLY_TOKENS, Trial, Trials
 
 _BANDS = [(0.35, 0.75), (0.2, 0.55), (0.55, 0.9)]  # shares of the depth; the first is the default
@@ -25,9 +25,11 @@ _FLUENT = 0.6
 _ON_TOPIC = 0.4
 _WELL = 0.7
 _MOST_ADDED_NLL = 1.1  # nats a token
+_FITTED = ("distill", "quick", "preference", "like")  # methods whose vectors come with layers and a scale
+_CONFIRMING = 5, 4  # questions and trials
 _LEAST_KL = 0.02
 _LEAST_EVIDENCE = 2.0
-_NO_RANGE = "It gets no usable range."
+_ONLY_A_GUESS = "Even unsteered, this model's replies are not fluent, so the scale is only a guess."
 
 
 def calibrate(
@@ -48,7 +50,7 @@ def calibrate(
     metadata = vector.metadata
     if metadata.operator:
         raise Error("This vector is meant to be projected out, so it has no scale to set.")
-    has_scale = metadata.usable_range is not None or metadata.method in ("distill", "quick")
+    has_scale = metadata.usable_range is not None or metadata.method in _FITTED
     wanted = vector if layers is None else vector.only(model.info.layers(layers))
     acting = {layer: direction for layer, direction in wanted.directions.items() if direction.any()}
     if not acting:
@@ -63,16 +65,14 @@ def calibrate(
     )
     model.forget()
     with progress.stage("Calibrating", _USUAL_TRIALS) as advance:
-        checks = material()["checks"]
-        own = [*recipe.answers, *recipe.questions][:4] if recipe else []
-        trials = Trials(model, [*own, *checks][: len(checks)], metadata.sentence, bool(recipe and recipe.answers))
+        trials = _trials(model, metadata.sentence, recipe, None)
         advance(1)
         if not has_scale or layers is not None:
             choices = [vector] if layers is not None else _bands(vector, model.info.blocks)
             scaled = [at_starting_kl(choice, trials) for choice in (choices if benefit else choices[:1])]
             vector = max(scaled, key=benefit) if benefit and len(scaled) > 1 else scaled[0]
         if not trials.plain.fluent:
-            warn("Even unsteered, this model's replies are not fluent, so the scale is only a guess.")
+            warn(_ONLY_A_GUESS)
             return Vector(vector.directions, metadata)
         up = _Search(vector, trials, advance)
         # A model that is weak in the wanted language is most on topic where the vector no longer works.
@@ -84,31 +84,55 @@ def calibrate(
         is_exact = recipe and recipe.written and metadata.method == "distill"
         if not is_exact and trials.kl_divergence(vector) >= _LEAST_KL:
             scale = up.descend_until_lasting(up.descend(up.climb(scale), is_needed))
-        down = _Search(-vector, trials, advance)
-        opposite = (
-            scale / 2 if metadata.method == "distill" and not metadata.against else scale
-        )  # its far side was never fitted
-        while not down.is_fluent(opposite) and opposite > scale / 8:
-            opposite /= _STEP if metadata.against else 2
-        if metadata.against and down.is_fluent(opposite) and opposite > scale / 2:
-            scale = opposite  # both ends are promised
-        lowest = -opposite / scale if down.is_fluent(opposite) else 0.0
-        is_usable = _report(
-            vector * scale, up.trial(scale), trials, up.lasts(scale), has_sentence=bool(metadata.sentence)
-        )
-    if not is_usable:
-        return Vector((vector * scale).directions, metadata)
-    metadata = replace(metadata, lowest=lowest, highest=up.last_fluent(scale) / scale)
-    progress.note(
-        f"Layers {spell_layers(vector.layers)}; usable from strength {metadata.lowest:.2g} to {metadata.highest:.2g}."
-    )
-    return Vector((vector * scale).directions, metadata)
+        return _with_range(up, scale, metadata, trials.evidence if metadata.sentence else None)
 
 
-def seconds(speed: Speed) -> float:
-    """About how long `calibrate` takes. A trial reads its questions, answers, and scores each answer twice."""
-    replies = len(material()["checks"])
-    return _USUAL_TRIALS * (speed.writing(replies, REPLY_TOKENS) + speed.read * replies * 3 * REPLY_TOKENS)
+def confirm(model: Backend, vector: Vector, recipe: Recipe | None) -> Vector:
+    """For a fit that ends at the right scale: lowers that only if replies do not stay fluent, and finds the range."""
+    model.forget()
+    questions, usual_trials = _CONFIRMING
+    with progress.stage("Calibrating", usual_trials) as advance:
+        trials = _trials(model, vector.metadata.sentence, recipe, questions)
+        advance(1)
+        if not trials.plain.fluent:
+            warn(_ONLY_A_GUESS)
+            return vector
+        up, scale = _Search(Vector(vector.directions), trials, advance), 1.0
+        while not (recipe and recipe.written) and not up.lasts(scale) and scale > 0.5:
+            scale /= _STEP
+        if scale == 1:
+            up.trial(_STEP)
+        return _with_range(up, scale, vector.metadata, None)
+
+
+def _trials(model: Backend, sentence: str | None, recipe: Recipe | None, count: int | None) -> Trials:
+    checks = material()["checks"][:count]
+    own = [*recipe.answers, *recipe.questions][: len(checks) // 2] if recipe else []
+    return Trials(model, [*own, *checks][: len(checks)], sentence, bool(recipe and recipe.answers))
+
+
+def _with_range(up: _Search, scale: float, metadata: Metadata, evidence: Callable[[Trial], float] | None) -> Vector:
+    """`evidence` tells whether replies follow the sentence."""
+    down = up.opposite()
+    has_far_side = metadata.against or metadata.method not in ("distill", "like")
+    opposite = scale if has_far_side else scale / 4
+    while not down.is_fluent(opposite) and opposite > scale / 8:
+        opposite /= _STEP if metadata.against else 2
+    if metadata.against and down.is_fluent(opposite) and opposite > scale / 2:
+        scale = opposite  # both ends are promised
+    lowest = -opposite / scale if down.is_fluent(opposite) else 0.0
+    if up.report(scale, evidence):
+        metadata = replace(metadata, lowest=lowest, highest=up.last_fluent(scale) / scale)
+        layers = spell_layers(up.vector.layers)
+        progress.note(f"Layers {layers}; usable from strength {metadata.lowest:.2g} to {metadata.highest:.2g}.")
+    return Vector((up.vector * scale).directions, metadata)
+
+
+def seconds(speed: Speed, only_confirms: bool = False) -> float:
+    """About how long `calibrate` or `confirm` takes. A trial reads its questions, answers, and scores the answers."""
+    replies, trials = _CONFIRMING if only_confirms else (len(material()["checks"]), _USUAL_TRIALS)
+    reading = speed.read * replies * (2 if only_confirms else 3) * REPLY_TOKENS
+    return trials * (speed.writing(replies, REPLY_TOKENS) + reading)
 
 
 def _bands(vector: Vector, blocks: int) -> list[Vector]:
@@ -134,16 +158,19 @@ class _Search:
     """Along one side of a vector."""
 
     def __init__(self, vector: Vector, trials: Trials, advance: Callable[[int], object]) -> None:
-        self._vector = vector
+        self.vector = vector
         self._trials = trials
         self._advance = advance
         self._tried: dict[float, Trial] = {}
         self._lasting: dict[float, float] = {}
 
+    def opposite(self) -> _Search:
+        return _Search(-self.vector, self._trials, self._advance)
+
     def trial(self, strength: float) -> Trial:
         strength = round(strength, 6)
         if strength not in self._tried:
-            self._tried[strength] = self._trials.run(self._vector * strength)
+            self._tried[strength] = self._trials.run(self.vector * strength)
             self._advance(1)
         return self._tried[strength]
 
@@ -151,7 +178,8 @@ class _Search:
         return self.trial(strength).fluent >= _FLUENT * self._trials.plain.fluent
 
     def is_sound(self, strength: float) -> bool:
-        return self.is_fluent(strength) and self.trial(strength).sound >= _ON_TOPIC * self._trials.plain.sound
+        sound = self._trials.sound
+        return self.is_fluent(strength) and sound(self.trial(strength)) >= _ON_TOPIC * sound(self._trials.plain)
 
     def climb(self, strength: float) -> float:
         """A few replies are a noisy test, so a step up must leave them clearly well."""
@@ -174,7 +202,7 @@ class _Search:
     def lasts(self, strength: float) -> bool:
         """Whether replies stay fluent past a trial's length too."""
         if strength not in self._lasting and self.is_fluent(strength):
-            self._lasting[strength] = self._trials.lasting(self._vector * strength, self.trial(strength))
+            self._lasting[strength] = self._trials.lasting(self.vector * strength, self.trial(strength))
         return self._lasting.get(strength, -1) >= _FLUENT * self._trials.plain.fluent
 
     def descend_until_lasting(self, strength: float) -> float:
@@ -190,24 +218,27 @@ class _Search:
             takewhile(self.is_fluent, sorted(tried for tried in self._tried if tried > scale + 1e-5)), default=scale
         )
 
+    def report(self, scale: float, evidence: Callable[[Trial], float] | None) -> bool:
+        """Whether the vector is usable."""
+        trial, trials = self.trial(scale), self._trials
+        before, after = (" ".join(each.texts[0].split()) for each in (trials.plain, trial))
+        progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
+        if not self.lasts(scale):
+            fault = "At every strength that was tried, the replies loop, decline or make no sense."
+        elif trial.replies == trials.plain.replies or trials.kl_divergence(self.vector * scale) < _LEAST_KL:
+            fault = "The vector has no measurable effect at any strength that stays fluent."
+        elif evidence and evidence(trial) - evidence(trials.plain) < _LEAST_EVIDENCE:
+            fault = "The vector has no measurable effect: its replies follow the sentence no more than plain ones."
+        else:
+            return True
+        warn(f"{fault} It gets no usable range.")
+        return False
+
     def _is_well(self, strength: float) -> bool:
         trial, plain = self.trial(strength), self._trials.plain
         is_familiar = trial.nll <= plain.nll + _MOST_ADDED_NLL
-        return is_familiar and self.is_fluent(strength) and trial.sound >= _WELL * plain.sound > 0
-
-
-def _report(vector: Vector, trial: Trial, trials: Trials, fluent: bool, has_sentence: bool) -> bool:
-    """Whether the vector is usable."""
-    before, after = (" ".join(each.texts[0].split()) for each in (trials.plain, trial))
-    progress.note(f"\n  {trials.questions[0]}\n  before: {before}\n  after:  {after}\n")
-    if not fluent:
-        warn(f"At every strength that was tried, the replies loop, decline or make no sense. {_NO_RANGE}")
-    elif trial.replies == trials.plain.replies or trials.kl_divergence(vector) < _LEAST_KL:
-        warn(f"The vector has no measurable effect at any strength that stays fluent. {_NO_RANGE}")
-    elif has_sentence and trials.evidence(trial) - trials.evidence(trials.plain) < _LEAST_EVIDENCE:
-        warn(
-            f"The vector has no measurable effect: its replies follow the sentence no more than plain ones. {_NO_RANGE}"
+        return (
+            is_familiar
+            and self.is_fluent(strength)
+            and self._trials.sound(trial) >= _WELL * self._trials.sound(plain) > 0
         )
-    else:
-        return True
-    return False

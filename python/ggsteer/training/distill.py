@@ -1,137 +1,109 @@
-"""Fits a vector by gradient, so that the steered model's probabilities for each token become the teacher's."""
+"""From a sentence to a vector, by gradient: a draft from the teacher's replies, then corrections to what it writes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import batched
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
-import torch
 
 from ggsteer_convert import Array
 
-from ..backends.differentiable import Differentiable
-from ..backends.torch import processes
-from ..backends.torch_devices import explaining_memory
-from ..core import progress
-from ..core.errors import Error
-from ..core.prefix_tree import PrefixTree
 from ..core.vector import Vector
-from .estimate import Estimate, Speed, TimedStep
+from . import anchors, curriculum, teacher
+from .anchors import Anchors
+from .estimate import Estimate, Speed
+from .examples import Batch, Example, plain_replies, stand_in, verbatim
+from .material import material
+from .recipe import Recipe
 from .task import Task
-from .teacher import GROUP, TeacherExample
+from .teacher import Question
 
-_LEARNING_RATE = 1.5e-2
-_EPOCHS = 2.5
-_QUESTIONS = 32, 20  # in each round
+_QUESTIONS = 12, 4  # open and factual, in each round
+_SUITED = 16
+_STEPS = 8, 12
+_RATES = 0.025, 0.015
+_OVERSHOOT = 1.15  # of the draft as it writes, so that its faults show
+_KEPT_TOKENS = 24
+
+type _Side = tuple[list[Example], list[Example]]  # of the behaviour, and factual ones
 
 
 class Distill:
-    """In two rounds: a draft from the teacher's replies, then corrections to what the draft makes the model write."""
-
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, recipe: Recipe) -> None:
         self._task = task
-        self._student = task.model.differentiable(task.device)
+        self._recipe = recipe
+        self._fit = task.gradient_fit("Training from a sentence")
+        most_written = max(map(len, recipe.written.values()), default=0)
+        fewest_steps = math.ceil(most_written / curriculum.IN_A_STEP)  # so that each round sees every answer
+        self._steps = [max(fewest_steps, task.scaled(steps)) for steps in _STEPS]
+        self._taught = {sign: text for sign, text in recipe.sentences.items() if sign not in recipe.written}
 
     def estimate(self, speed: Speed) -> Estimate:
-        task = self._task
-        first, second = task.prompts(_QUESTIONS)
-        step = timed_step(self._student, task.stand_ins(first), task.layers)
-        stages = [
-            ("Writing examples", task.writing_seconds(speed, first)),
-            ("Fitting", steps(len(first)) * step.seconds),
-            ("Writing examples", task.writing_seconds(speed, second, has_student=True)),
-            ("Fitting", steps(2 * len(second)) * step.seconds),
-        ]
+        model, sides = self._task.model, len(self._recipe.sentences)
+        open_ended, factual = next(self._rounds([]))
+        questions = [*open_ended, *factual]
+        stand_ins = [stand_in(model.tokenizer.encode_chat(q.text), q.reply_tokens, q.text) for q in questions]
+        side = stand_ins[: len(open_ended)], stand_ins[len(open_ended) :]
+        short = Anchors([stand_in(stand_ins[0].prompt, 6)], [stand_in(stand_ins[-1].prompt, 6)], [])
+        step = self._fit.timed(self._batches({1: side}, short.by_step(np.random.default_rng(0)), 6, 0))
+        stages = [("Reading", anchors.seconds(model, speed, sum(self._steps)))]
+        for has_student, steps in enumerate(self._steps):
+            writing = (
+                teacher.seconds(model, speed, text, questions, bool(has_student)) for text in self._taught.values()
+            )
+            stages += [
+                *(("Writing examples", seconds) for seconds in writing),
+                ("Fitting", sides * steps * step.seconds),
+            ]
         return Estimate(stages, step.memory, step.gpu_memory)
 
-    def fit(self, strict: bool) -> Array:
-        task, student, layers = self._task, self._student, self._task.layers
-        first, second = task.prompts(_QUESTIONS, strict)
-        examples = task.examples(first)
-        sizes = typical_sizes(student, examples, layers)
-        draft = fit(student, examples, layers, sizes, task.seed)
-        corrections = task.examples(second, Vector(dict(zip(layers, draft, strict=True))))
-        return fit(student, corrections + examples[: len(corrections)], layers, sizes, task.seed, draft)
+    def fit(self) -> Array:
+        task, recipe = self._task, self._recipe
+        kept = Anchors.of(task.model, sum(self._steps)).by_step(np.random.default_rng(task.seed))
+        needs_own = 1 in self._taught and curriculum.needs_suited_questions(recipe)
+        suited = (
+            teacher.write_questions(task.model, recipe.sentence, task.scaled(_SUITED), task.seed) if needs_own else []
+        )
+        rounds = self._rounds(suited)
+        written = {sign: self._written(answers) for sign, answers in recipe.written.items()}
 
+        first = self._teach(next(rounds), None)
+        directions = self._fit.run(self._batches(first | written, kept, self._steps[0], 0), _RATES[0], is_last=False)
+        second = self._teach(next(rounds), Vector(dict(zip(task.layers, directions, strict=True))) * _OVERSHOOT)
+        for sign, (examples, factual) in second.items():
+            examples += first[sign][0][: len(examples) // 2]
+            factual += first[sign][1]
+        return self._fit.run(self._batches(second | written, kept, self._steps[1], 1), _RATES[1])
 
-def fit(
-    student: Differentiable,
-    examples: Sequence[TeacherExample],
-    layers: list[int],
-    scales: Array,
-    seed: int,
-    start: Array | None = None,
-) -> Array:
-    """[layers, width]. `scales` is each layer's typical activation, the unit in which its direction is learned."""
-    device = student.device
-    unit = torch.tensor(scales, dtype=torch.float32, device=device)[:, None]
-    first = torch.zeros(len(layers), student.info.width) if start is None else torch.tensor(start)
-    learned = (first.to(device) / unit).requires_grad_()
-    count = steps(len(examples))
-    student.settle()
-    optimizer = torch.optim.Adam([learned], betas=(0.8, 0.95))
-    with explaining_memory(), progress.stage("Fitting", count) as advance:
-        for step, batch in zip(range(count), _batches(examples, seed), strict=False):
-            learned.grad = unit * _gradient(student, batch, layers, unit * learned)
-            if not learned.grad.isfinite().all():
-                raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another --device or --seed.")
-            torch.nn.utils.clip_grad_norm_([learned], 1.0)
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1.0, 1.5 * (1 - step / count))
-            optimizer.step()
-            advance(1)
-    return (unit * learned).detach().cpu().numpy()
+    def _rounds(self, suited: Sequence[str]) -> Iterator[list[list[Question]]]:
+        sources = curriculum.questions(self._recipe, suited, self._task.seed)
+        while True:
+            yield [list(islice(each, self._task.scaled(n))) for each, n in zip(sources, _QUESTIONS, strict=True)]
 
+    def _teach(self, questions: list[list[Question]], draft: Vector | None) -> dict[int, _Side]:
+        open_ended, factual = questions
+        sides = {}
+        for sign, sentence in self._taught.items():
+            examples = teacher.teach(self._task.model, sentence, [*open_ended, *factual], draft and draft * sign)
+            sides[sign] = examples[: len(open_ended)], examples[len(open_ended) :]
+        return sides
 
-def steps(examples: int) -> int:
-    return math.ceil(_EPOCHS * examples / GROUP)
+    def _written(self, answers: Mapping[str, str]) -> _Side:
+        """A recipe's own answers, and everyday replies that should stay as they were."""
+        model, tokenizer = self._task.model, self._task.model.tokenizer
+        end = [] if tokenizer.eos is None else [tokenizer.eos]
+        examples = [verbatim([], [*tokenizer.encode_part(answer), *end], asked) for asked, answer in answers.items()]
+        everyday = material()["questions"][: self._task.scaled(2 * _QUESTIONS[1])]
+        kept = plain_replies(model, list(map(tokenizer.encode_chat, everyday)), _KEPT_TOKENS)
+        return examples, [replace(each, question=asked) for each, asked in zip(kept, everyday, strict=True)]
 
-
-def timed_step(student: Differentiable, examples: Sequence[TeacherExample], layers: list[int]) -> TimedStep:
-    """On the group whose length is nearest to the mean."""
-    groups = [examples[start : start + GROUP] for start in range(0, len(examples), GROUP)]
-    sizes = np.array([PrefixTree([[*each.prompt, *each.reply] for each in group]).size for group in groups])
-    batch = groups[abs(sizes - sizes.mean()).argmin()]
-    zeros = torch.zeros(len(layers), student.info.width, device=student.device)
-    logits = sum(len(example.reply) for example in batch)
-    return TimedStep.measure(student, logits, lambda: _gradient(student, batch, layers, zeros))
-
-
-def typical_sizes(student: Differentiable, examples: Sequence[TeacherExample], layers: list[int]) -> Array:
-    """Of one unit of each layer's output, in a reply."""
-    few = examples[:GROUP]
-    student.settle()
-    with torch.no_grad(), explaining_memory():
-        hidden = student.hidden([each.prompt for each in few], [each.reply[:16] for each in few], layers)
-    return np.median(hidden.square().mean(-1).sqrt().cpu().numpy(), axis=0)
-
-
-def _batches(examples: Sequence[TeacherExample], seed: int) -> Iterator[list[TeacherExample]]:
-    """Groups, each of one sign; the signs take turns."""
-    random = np.random.default_rng(seed)
-    sides = [[example for example in examples if example.sign == sign] for sign in (1, -1)]
-    while True:
-        for start in random.permutation(range(0, len(sides[0]), GROUP)):
-            yield from (side[start : start + GROUP] for side in sides if side)
-
-
-def _gradient(
-    student: Differentiable, batch: Sequence[TeacherExample], layers: list[int], directions: torch.Tensor
-) -> torch.Tensor:
-    """Of the mean loss of the batch's tokens, over all processes."""
-    directions = directions.detach().requires_grad_()
-    own = processes.own_part(batch)
-    longest = max(len(example.prompt) + len(example.reply) for example in batch)
-    gradient = torch.zeros_like(directions)
-    for some in batched(own, min(GROUP, max(1, student.most_tokens() // longest)), strict=False):
-        part = sorted(some, key=lambda each: tuple(each.prompt))  # a prefix tree's order spares copying the logits
-        add = dict(zip(layers, part[0].sign * directions, strict=True))
-        logits = student.logits([each.prompt for each in part], [each.reply[:-1] for each in part], add)
-        gradient += torch.autograd.grad(logits, directions, _cross_entropy_gradient(logits.detach(), part))[0]
-    return processes.summed(gradient) / sum(len(example.reply) for example in batch)
-
-
-def _cross_entropy_gradient(logits: torch.Tensor, examples: Sequence[TeacherExample]) -> torch.Tensor:
-    """Written out, because autograd would make three more arrays as large as the logits."""
-    choices = torch.from_numpy(np.concatenate([example.choices for example in examples])).to(logits.device)
-    wanted = torch.from_numpy(np.concatenate([example.weighted_probabilities for example in examples])).to(logits)
-    return logits.softmax(-1).mul_(wanted.sum(1, keepdim=True)).scatter_add_(1, choices, -wanted)
+    def _batches(self, sides: Mapping[int, _Side], kept: Iterator[Batch], steps: int, round_: int) -> list[Batch]:
+        """The signs take turns."""
+        random = np.random.default_rng([self._task.seed, round_])
+        sources = {sign: curriculum.batches(self._task.model.tokenizer, *side, random) for sign, side in sides.items()}
+        return [
+            [replace(example, sign=sign) for example in (*next(source), *anchored)]
+            for anchored in islice(kept, steps)
+            for sign, source in sources.items()
+        ]

@@ -19,14 +19,16 @@ from ..core.extras import require_extra
 from ..core.files import file_errors
 from ..core.prompts import Tokens
 from .estimate import Estimate, Speed, TimedStep
-from .recipe import Recipe
-from .teacher import GROUP, NEUTRAL, check_can_teach, material
+from .material import material
+from .recipe import NEUTRAL, Recipe
+from .teacher import check_can_teach
 from .trainer import check_settings
 lazy from ..backends.differentiable import Differentiable
 lazy from ..backends.torch_devices import explaining_memory
 
 _QUERIES_AND_VALUES = re.compile(r"blk\.\d+\.attn_(q|v|qkv|q_b)\.weight")
 _QUESTIONS = 48
+_BATCH = 4
 _REPLY_TOKENS = 24
 _EPOCHS = 3
 _LEARNING_RATE = 3e-3
@@ -71,7 +73,7 @@ def train_lorra(
     matrices = adapted_matrices(student, targets[-1])
     student.attach(matrices, rank, 2.0 * rank)
 
-    questions = list(islice(cycle(material()["questions"]), GROUP * math.ceil(effort * _QUESTIONS / GROUP)))
+    questions = list(islice(cycle(material()["questions"]), _BATCH * math.ceil(effort * _QUESTIONS / _BATCH)))
     prompts = list(map(model.tokenizer.encode_chat, questions))
     estimate = _estimate(model, student, prompts, targets)
     progress.note(f"Training the adapter will take {estimate}.")
@@ -109,9 +111,9 @@ def adapted_matrices(student: Differentiable, deepest: int) -> Mapping[str, tupl
 
 
 def _estimate(model: Backend, student: Differentiable, prompts: Sequence[Tokens], targets: list[int]) -> Estimate:
-    speed, groups = Speed.measure(model), len(prompts) // GROUP
-    stand_ins = [[token] * _REPLY_TOKENS for token in range(GROUP)]
-    step = TimedStep.measure(student, 0, lambda: student.hidden(prompts[:GROUP], stand_ins, targets).sum().backward())
+    speed, groups = Speed.measure(model), len(prompts) // _BATCH
+    stand_ins = [[token] * _REPLY_TOKENS for token in range(_BATCH)]
+    step = TimedStep.measure(student, 0, lambda: student.hidden(prompts[:_BATCH], stand_ins, targets).sum().backward())
     writing = speed.reading(prompts) + sum(
         speed.writing(len(together), _REPLY_TOKENS) for together in batched(prompts, model.most_branches, strict=False)
     )
@@ -125,11 +127,11 @@ def _activations(
 ) -> torch.Tensor:
     parts = []
     with torch.no_grad(), progress.stage("Reading", len(prompts)) as advance:
-        for start in range(0, len(prompts), 2 * GROUP):
+        for start in range(0, len(prompts), 2 * _BATCH):
             parts.append(
-                student.hidden(prompts[start : start + 2 * GROUP], replies[start : start + 2 * GROUP], targets)
+                student.hidden(prompts[start : start + 2 * _BATCH], replies[start : start + 2 * _BATCH], targets)
             )
-            advance(2 * GROUP)
+            advance(2 * _BATCH)
     return torch.cat(parts)
 
 
@@ -146,7 +148,7 @@ def _fit(
         if name.endswith(".lora_a"):  # the other half stays zero, so that the adapter begins with no effect
             values.detach().copy_(torch.from_numpy(random.uniform(-1, 1, values.shape) / math.sqrt(values.shape[1])))
     learned = list(student.parameters.values())
-    batches = np.concatenate([random.permutation(len(prompts)) for _ in range(_EPOCHS)]).reshape(-1, GROUP).tolist()
+    batches = np.concatenate([random.permutation(len(prompts)) for _ in range(_EPOCHS)]).reshape(-1, _BATCH).tolist()
     optimizer = torch.optim.AdamW(learned, _LEARNING_RATE, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, len(batches))
     with progress.stage("Fitting", len(batches)) as advance:

@@ -5,9 +5,9 @@ the blend whose predicted logits best match the teacher's is solved for.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 lazy from scipy.optimize import minimize
@@ -21,9 +21,11 @@ from ..core.errors import warn
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
 from ..core.vector import Vector
+from . import curriculum, teacher
 from .estimate import Estimate, Speed
+from .examples import Example, stand_in
+from .recipe import NEUTRAL, Recipe
 from .task import Task
-from .teacher import NEUTRAL, TeacherExample, TeacherPrompt
 
 _BANDS = [0.0, 0.3, 0.5, 0.7, 0.85, 1.0]  # their edges, as shares of the layers
 _OPENING = 12  # tokens of a reply in which the sentence shows most
@@ -31,33 +33,44 @@ _FITTED_TOKENS = 24
 _PROBED_SHARE = 0.6  # of the examples
 _RIVALS = 64  # the student's own likeliest tokens, followed beside the teacher's
 _RIDGE = 0.005
-_QUESTIONS = [20]  # in its one round
+_QUESTIONS = 20
 
 
 class Quick:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, recipe: Recipe) -> None:
         self._task = task
+        self._recipe = recipe
+        self._questions = list(islice(curriculum.questions(recipe, [], task.seed)[0], task.scaled(_QUESTIONS)))
         task.model.weights  # noqa: B018  (refuses a checkpoint, whose captures have no feedback)
-        if task.recipe.written:
+        if recipe.written:
             warn("quick is too coarse to learn the recipe's written answers. They need distill.")
 
     def estimate(self, speed: Speed) -> Estimate:
-        (prompts,) = self._task.prompts(_QUESTIONS)
-        writing, fitting = self._task.writing_seconds(speed, prompts), seconds(speed, self._task.stand_ins(prompts))
-        return Estimate([("Writing examples", writing), ("Fitting", fitting)])
+        model, sentences = self._task.model, self._recipe.sentences.values()
+        writing = [
+            ("Writing examples", teacher.seconds(model, speed, text, self._questions, False)) for text in sentences
+        ]
+        stand_ins = [stand_in(model.tokenizer.encode_chat(each.text), each.reply_tokens) for each in self._questions]
+        return Estimate([*writing, ("Fitting", len(sentences) * seconds(speed, stand_ins))])
 
-    def fit(self, strict: bool) -> Array:
-        (prompts,) = self._task.prompts(_QUESTIONS, strict)
-        return fit(self._task.model, self._task.examples(prompts), self._task.layers)
+    def fit(self) -> Array:
+        model, sentences = self._task.model, self._recipe.sentences
+        examples = [
+            replace(example, sign=sign)
+            for sign, sentence in sentences.items()
+            for example in teacher.teach(model, sentence, self._questions)
+        ]
+        return fit(model, sentences, examples, self._task.layers)
 
 
-def fit(model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> Array:
+def fit(model: Backend, sentences: Mapping[int, str], examples: Sequence[Example], layers: list[int]) -> Array:
     """[layers, width]"""
     sides = [side for sign in (1, -1) if (side := [example for example in examples if example.sign == sign])]
     depth = np.arange(len(layers)) / len(layers)
     bands = [band[:, None] for start, stop in pairwise(_BANDS) if (band := (start <= depth) & (depth < stop)).any()]
     with progress.stage("Fitting", 2 * len(bands) + 2) as advance:
-        shift, contrast = np.mean([side[0].sign * _suggestions(model, side, layers) for side in sides], axis=0)
+        suggested = [side[0].sign * _suggestions(model, sentences[side[0].sign], side, layers) for side in sides]
+        shift, contrast = np.mean(suggested, axis=0)
         # Each layer's contrast holds that of the layers before it, so a band shares out one scale of it.
         basis = np.array([part for band in bands for part in (shift * band, contrast * band / band.sum() / 2)])
         probes = [_Probe(model, side[: math.ceil(_PROBED_SHARE * len(side))], layers) for side in sides]
@@ -70,7 +83,7 @@ def fit(model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -
     return np.tensordot(_solve(plain, np.array(slopes), wanted), basis, 1)
 
 
-def seconds(speed: Speed, examples: Sequence[TeacherExample]) -> float:
+def seconds(speed: Speed, examples: Sequence[Example]) -> float:
     """About how long `fit` takes."""
     suggesting, probing = (
         speed.reading([[*each.prompt, *each.reply[:length]] for each in examples])
@@ -79,16 +92,15 @@ def seconds(speed: Speed, examples: Sequence[TeacherExample]) -> float:
     return 4 * suggesting + (2 * len(_BANDS) - 1) * _PROBED_SHARE * probing
 
 
-def _suggestions(model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> Array:
+def _suggestions(model: Backend, sentence: str, examples: Sequence[Example], layers: list[int]) -> Array:
     """With the reply held fixed: the shift that makes the student's activations the teacher's, each layer fitting
     what the earlier ones left; and the plain difference between the sentence and a neutral one in its place."""
     openings = [example.reply[:_OPENING] for example in examples]
 
-    def told(prompts: Iterable[TeacherPrompt]) -> Array:
-        return _mean(model, [model.tokenizer.encode_chat(each.messages(True)) for each in prompts], openings, layers)
-
-    goal = told(example.asked for example in examples)
-    neutral = told(replace(example.asked, sentence=NEUTRAL) for example in examples)
+    goal, neutral = (
+        _mean(model, [teacher.prompted(model.tokenizer, each.question, told) for each in examples], openings, layers)
+        for told in (sentence, NEUTRAL)
+    )
     return np.array([_shift(model, [example.prompt for example in examples], openings, goal, layers), goal - neutral])
 
 
@@ -127,7 +139,7 @@ def residual_shift(
 class _Probe:
     """The student's log-probabilities for the tokens that matter at each step of some examples, and for the rest."""
 
-    def __init__(self, model: Backend, examples: Sequence[TeacherExample], layers: list[int]) -> None:
+    def __init__(self, model: Backend, examples: Sequence[Example], layers: list[int]) -> None:
         self._model = model
         self._examples = examples
         self._layers = layers
@@ -137,7 +149,7 @@ class _Probe:
         np.put_along_axis(others, taught, -np.inf, 1)
         self._tokens = np.concatenate([taught, np.argpartition(others, -_RIVALS)[:, -_RIVALS:]], 1)
         self.plain = self._followed(everything)
-        probabilities = np.concatenate([example.weighted_probabilities[:_FITTED_TOKENS] for example in examples])
+        probabilities = np.concatenate([example.weights[:_FITTED_TOKENS] for example in examples])
         self.wanted = np.pad(probabilities, [(0, 0), (0, _RIVALS + 1)])
 
     def log_probabilities(self, directions: Array) -> Array:

@@ -13,6 +13,7 @@ from ..core.files import first_bytes
 _LONGEST_TEXT = 2000
 
 DEFAULT_METHOD = "distill"
+NEUTRAL = "Answer as you normally would."  # the opposite, for a method that needs one
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Recipe:
             raise Error("A recipe with against_answers needs `against`, a sentence that says what they teach.")
         if self.sentence == self.against:
             raise Error("The sentence and its opposite are the same.")
+
+    @property
+    def sentences(self) -> dict[int, str]:
+        """For the strength 1, and −1 if there is an opposite."""
+        return {1: self.sentence} | ({-1: self.against} if self.against else {})
 
     @property
     def written(self) -> dict[int, Mapping[str, str]]:

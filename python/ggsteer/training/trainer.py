@@ -14,25 +14,36 @@ from ..contrast.datasets import as_examples
 from ..contrast.encoding import Read, encode
 from ..contrast.examples import Examples
 from ..contrast.extraction import Extraction, extract
+from ..contrast.writing import Passage, Paths, as_writing
 from ..core import progress
 from ..core.errors import Error, finite, warn
 from ..core.probabilities import divergence
 from ..core.progress import note
 from ..core.vector import Vector
 from . import calibration
+from .distill import Distill
 from .estimate import Estimate, Speed
-from .recipe import Recipe
-from .sentence import SentenceTrainer, recital_seconds, recites
+from .imitation import Imitation, check_enough
+from .preference import Preference, are_preferences
+from .quick import Quick
+from .recipe import DEFAULT_METHOD, Recipe
+from .task import Method, Task
+from .teacher import check_can_teach
 
+SENTENCE_METHODS: dict[str, Callable[[Task, Recipe], Method]] = {"distill": Distill, "quick": Quick}
+PREFERENCE = "preference"
+_BAND = 0.15, 0.72  # the shares of the depth between which a fit steers
 _COMPARED_PAIRS = 8
 _FEWEST_HELD_OUT = 3
 
 
 def train(
     model: Backend,
-    subject: str | Recipe | Examples | os.PathLike[str] | Sequence[Any],
+    subject: str | Recipe | Examples | os.PathLike[str] | Sequence[Any] | None = None,
     against: str | None = None,
     *,
+    like: Paths | Sequence[Passage] | None = None,
+    speaker: str | None = None,
     method: str | None = None,
     layers: Iterable[int] | None = None,
     effort: float = 1.0,
@@ -42,26 +53,47 @@ def train(
     read: Read = "last",
     raw: bool = False,
 ) -> Vector:
-    """Gives a vector for a sentence, with `against` as its opposite; or for a data set's `Path`, rows or `Examples`.
+    """Gives a vector for a sentence, with `against` as its opposite; for a data set's `Path`, rows or `Examples`; or
+    for writing `like` that in some files and folders, where a chat export may need its `speaker` named.
 
-    A sentence is trained by "distill", or the weaker "quick" if you name it, for a time in proportion to `effort`. A
-    data set is trained by "mean", "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw`
-    applies no template. `layers` are chosen for you by default, and `device` is PyTorch's. Unless `calibrate` is false,
-    strength 1 is then set to suit the model.
+    A sentence is trained by "distill", or the weaker "quick" if you name it. Pairs of a chosen and a rejected reply
+    are trained by "preference". These take a time in proportion to `effort`. Any data set can be trained by "mean",
+    "pca", "kmeans" or "logistic", read at the "last" token or over the "reply"; `raw` applies no template. `layers` are
+    chosen for you by default, and `device` is PyTorch's. Unless `calibrate` is false, strength 1 is then tried on the
+    model, and set to suit it.
     """
     if not isinstance(model, Backend):
         raise Error(f"`train` takes a model from `load` or `load_checkpoint` first, not {model!r:.60}.")
     check_settings(seed, effort)
+    if (subject is None) == (like is None):
+        raise Error("Give one thing to train from: a sentence, a data set, or files to write `like`.")
     if against is not None and not isinstance(subject, str):
         raise Error("`against` is the opposite of a sentence. A data set or a recipe holds both sides itself.")
+    if (speaker and like is None) or (method and like is not None):
+        raise Error("`speaker` goes only with `like`, which takes no `method`.")
     chosen = None if layers is None else sorted(set(model.info.layers(layers)))
     model.forget()
-    if isinstance(subject, str | Recipe):
-        recipe = Recipe(subject, against) if isinstance(subject, str) else subject
-        trainer = SentenceTrainer(model, recipe, method, chosen, effort, seed, device)
-        return _from_sentence(model, recipe, trainer, calibrate)
 
-    examples, method = as_examples(subject), method or "mean"
+    def task() -> Task:
+        return new_task(model, chosen, effort, seed, device)
+
+    if subject is None:
+        passages = as_writing(like or [], speaker)
+        check_enough(passages)
+        return _fitted(ready := task(), "like", Imitation(ready, passages), calibrate)
+    if isinstance(subject, str | Recipe):
+        recipe, method = Recipe(subject, against) if isinstance(subject, str) else subject, method or DEFAULT_METHOD
+        if method not in SENTENCE_METHODS:
+            raise Error(
+                f"A sentence is trained by {' or '.join(SENTENCE_METHODS)}, not {method!r}, which needs a data set."
+            )
+        return _fitted(ready := task(), method, SENTENCE_METHODS[method](ready, recipe), calibrate, recipe)
+
+    examples = as_examples(subject)
+    has_usual_reading = read == "last" and not raw and model.tokenizer.template is not None
+    method = method or (PREFERENCE if has_usual_reading and are_preferences(examples) else "mean")
+    if method == PREFERENCE:
+        return _fitted(ready := task(), method, Preference(ready, examples), calibrate)
     with progress.job(_plan_for_examples(model, examples, method, chosen, read, raw, calibrate)):
         extraction = extract(model, examples, method, layers=chosen, read=read, raw=raw, seed=seed)
         _report_separation(extraction)
@@ -70,28 +102,54 @@ def train(
         return calibration.calibrate(model, extraction.vector, layers=chosen, benefit=_closeness(model, examples, raw))
 
 
-def estimate_for(model: Backend, trainer: SentenceTrainer, calibrate: bool = True) -> Estimate:
-    """Of a whole training from a sentence."""
+def new_task(
+    model: Backend, layers: list[int] | None = None, effort: float = 1.0, seed: int = 0, device: str | None = None
+) -> Task:
+    check_can_teach(model)
+    task = Task(model, layers or _middle(model.steerable_layers()), effort, seed, device)
+    check_can_steer(model, task.layers)
+    return task
+
+
+def _middle(layers: list[int]) -> list[int]:
+    """Early layers add little to a behaviour. Late ones favour words whatever their place, which spoils facts."""
+    start, stop = (round(share * len(layers)) for share in _BAND)
+    return layers[start:stop] or layers
+
+
+def check_can_steer(model: Backend, layers: Sequence[int]) -> None:
+    """As the teacher's second round and calibration will."""
+    faint = Vector({layer: np.full(model.info.width, 1e-3) for layer in layers})
+    with model.branches([[0, 0], [0]], [faint, None]) as branches:
+        branches.logits()
+
+
+def estimate_for(model: Backend, name: str, method: Method, calibrate: bool = True) -> Estimate:
+    """Of a whole training."""
     speed = Speed.measure(model)
-    estimate = trainer.estimate(speed)
-    checking = [("Calibrating", calibration.seconds(speed)), ("Checking", recital_seconds(speed))]
-    return replace(estimate, stages=[*estimate.stages, *checking]) if calibrate else estimate
+    estimate = method.estimate(speed)
+    calibrating = "Calibrating", calibration.seconds(speed, _ends_at_scale(name))
+    return replace(estimate, stages=[*estimate.stages, calibrating]) if calibrate else estimate
 
 
-def _from_sentence(model: Backend, recipe: Recipe, trainer: SentenceTrainer, calibrate: bool) -> Vector:
-    estimate = estimate_for(model, trainer, calibrate)
-    note(f"Training by {trainer.method} will take {estimate}.")
+def _ends_at_scale(method: str) -> bool:
+    return method in ("distill", "like")
+
+
+def _fitted(task: Task, name: str, method: Method, calibrate: bool, recipe: Recipe | None = None) -> Vector:
+    model = task.model
+    estimate = estimate_for(model, name, method, calibrate)
+    note(f"Training {'on the writing' if name == 'like' else f'by {name}'} will take {estimate}.")
+    metadata = replace(model.info.metadata(), method=name, seed=task.seed)
+    if recipe:
+        metadata = replace(metadata, sentence=recipe.sentence, against=recipe.against)
     with progress.job(estimate.stages):
-        vector = trainer.fit()
+        vector = Vector(dict(zip(task.layers, method.fit(), strict=True)), metadata)
         if not calibrate:
             return vector
-        vector = calibration.calibrate(model, vector, recipe=recipe)
-        with progress.stage("Checking", 1):
-            if recipe.answers or not recites(model, vector, recipe.sentence):
-                return vector
-    note("The replies recite the sentence, so it is trained again, by a stricter teacher. That takes as long again.")
-    with progress.job(estimate.stages[:-1]):
-        return calibration.calibrate(model, trainer.fit(strict=True), recipe=recipe)
+        if _ends_at_scale(name):
+            return calibration.confirm(model, vector, recipe)
+        return calibration.calibrate(model, vector, recipe=recipe)
 
 
 def _plan_for_examples(

@@ -13,7 +13,7 @@ from ..core.probabilities import divergence, log_probabilities
 from ..core.prompts import Tokens
 from ..core.steering import Steer
 from . import text_checks
-from .teacher import TeacherPrompt
+from .teacher import prompted
 
 REPLY_TOKENS = 48
 _MOST_NLL = 3.5  # nats a token; beyond it, the reply is gibberish to the unsteered model
@@ -25,9 +25,13 @@ _KL_TOKENS = 16
 class Trial:
     replies: list[Tokens]
     texts: list[str]
-    fluent: float  # the share of the replies
-    sound: float  # the share that is fluent and on topic
+    are_fluent: Array
+    likelihoods: list[float]  # of each reply to the unsteered model, in nats
     nll: float  # their negative log-likelihood to the unsteered model, in nats a token
+
+    @property
+    def fluent(self) -> float:
+        return float(self.are_fluent.mean())
 
 
 class Trials:
@@ -41,17 +45,24 @@ class Trials:
         self.plain = self.run(None)
         self._openings = [reply[:_KL_TOKENS] for reply in self.plain.replies]
         self._plain_logits: list[Array] = []
+        self._sound: dict[object, float] = {}
 
     def run(self, steer: Steer) -> Trial:
         replies = self._model.greedy(self._prompts, steer, REPLY_TOKENS)
         asked = self._log_probabilities(self._prompts, replies)
-        unasked = self._log_probabilities([self._prompt("Hello.")] * len(replies), replies)
         texts = list(map(self._model.tokenizer.spoken, replies))
         fluent = np.array(list(map(self._reads_well, texts)))
         fluent &= [-scores.mean() < _MOST_NLL for scores in asked]
-        gains = [(a - b).sum() for a, b in zip(asked, unasked, strict=True)]
-        sound = fluent & (np.array(gains) > _LEAST_RELEVANCE)
-        return Trial(replies, texts, fluent.mean(), sound.mean(), -np.concatenate(asked).mean())
+        return Trial(replies, texts, fluent, [scores.sum() for scores in asked], -np.concatenate(asked).mean())
+
+    def sound(self, trial: Trial) -> float:
+        """The share of its replies that are fluent and on topic."""
+        key = tuple(map(tuple, trial.replies))
+        if key not in self._sound:
+            unasked = self._log_probabilities([self._prompt("Hello.")] * len(key), trial.replies)
+            gains = np.subtract(trial.likelihoods, [scores.sum() for scores in unasked])
+            self._sound[key] = float((trial.are_fluent & (gains > _LEAST_RELEVANCE)).mean())
+        return self._sound[key]
 
     def lasting(self, steer: Steer, trial: Trial) -> float:
         """The share of a trial's replies that still read well when twice as long. Loops often begin late."""
@@ -75,8 +86,7 @@ class Trials:
     def evidence(self, trial: Trial) -> float:
         """The nats by which the sentence, as a prompt, makes the opening of a reply likelier."""
         openings = [reply[: 2 * _KL_TOKENS] for reply in trial.replies]
-        encode = self._model.tokenizer.encode_chat
-        told = [encode(TeacherPrompt(question, self._sentence or "").messages(True)) for question in self.questions]
+        told = [prompted(self._model.tokenizer, question, self._sentence or "") for question in self.questions]
         with_sentence, without = (self._log_probabilities(prompts, openings) for prompts in (told, self._prompts))
         return float(np.mean([(a - b).sum() for a, b in zip(with_sentence, without, strict=True)]))
 

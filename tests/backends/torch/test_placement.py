@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
@@ -12,8 +11,8 @@ import ggsteer
 import tiny
 from common import QUESTIONS, free_port, stacked
 from ggsteer import Vector
-from ggsteer.training import distill, teacher
-from ggsteer.training.recipe import Recipe
+from ggsteer.training import teacher
+from ggsteer.training.fitting import Fit
 from tiny import distance
 
 LAYERS = list(range(1, tiny.BLOCKS))
@@ -26,11 +25,8 @@ def test_a_gpu_fits_what_the_cpu_fits(checkpoint, dtype, tolerance):
     cpu = ggsteer.load_checkpoint(checkpoint, device="cpu", dtype=torch.float32)
     gpu = ggsteer.load_checkpoint(checkpoint, dtype=dtype)
     assert gpu.module.device.type != "cpu"
-    examples = teacher.teach(cpu, teacher.prompts_for(Recipe("Be bold.", "Be shy."), QUESTIONS * 2, 0))
-    assert (
-        distance(*(distill.fit(backend.differentiable(), examples, LAYERS, np.ones(5), 0) for backend in (gpu, cpu)))
-        < tolerance
-    )
+    batches = [teacher.teach(cpu, "Be bold.", [teacher.Question(text, 0) for text in QUESTIONS])] * 5
+    assert distance(*(Fit(backend.differentiable(), LAYERS).run(batches, 0.015) for backend in (gpu, cpu))) < tolerance
     assert distance(*(backend.hidden(QUESTIONS) for backend in (gpu, cpu))) < tolerance / 5
 
 

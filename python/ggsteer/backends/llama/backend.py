@@ -20,7 +20,7 @@ from ...core.sampling import Sampling
 from ...core.steering import Reading, Rule, Shift, Steer, flatten
 from ...core.vector import spell_layers
 from ..capture import Capture, Receiver
-from ..interface import Backend, Branches, Request
+from ..interface import Backend, Branches, Request, unsteered_prefix
 from . import devices
 from .adapters import Lora
 from .batch import MOST_SEQUENCES
@@ -134,6 +134,10 @@ class LlamaBackend(Backend):
     @contextmanager
     def branches(self, prompts: Sequence[Tokens], steers: Sequence[Steer]) -> Iterator[Branches]:
         jobs = [self._scoring(prompt, [], self.rules(steer)) for prompt, steer in zip(prompts, steers, strict=True)]
+        if self.weights.is_recurrent:  # its sequences cannot share, but each can go back to this point for a later call
+            shared = unsteered_prefix(prompts, steers)
+            for job, steer in zip(jobs, steers, strict=True):
+                job.checkpoint_at = shared if steer is None else 0
         with self._running(jobs):
             yield _Branches(jobs, self._wait, self.check_length)
 

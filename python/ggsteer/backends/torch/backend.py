@@ -20,7 +20,7 @@ from ...core.prompts import Tokens
 from ...core.steering import Steer
 from ...store import hub
 from ..capture import Capture, Links, Receiver
-from ..interface import Backend, Branches
+from ..interface import Backend, Branches, unsteered_prefix
 from ..tokenizer import Tokenizer
 from . import processes
 from .forward import ModuleForward
@@ -84,8 +84,11 @@ class TorchBackend(Backend):
         stacked = {
             layer: torch.stack([d.get(layer, zero) for d in each])[:, None].to(self.module.device) for layer in layers
         }
-        with evaluating(self.module), torch.inference_mode(), adding(self.module, stacked):
-            yield _Branches(self.module, prompts)
+        shared = unsteered_prefix(prompts, steers) if self.shares_prefixes(2 * max(map(len, prompts))) else 0
+        with evaluating(self.module), torch.inference_mode():
+            branches = _Branches(self.module, prompts, [shared if steer is None else 0 for steer in steers])
+            with adding(self.module, stacked):
+                yield branches
 
     def _sums(self, capture: Capture, targets: int) -> Array:
         # Neighbours in sorted order share the most, so they stay in one process.
@@ -155,12 +158,22 @@ def _keep(cache: Any, columns: Any) -> None:
 
 
 class _Branches:
-    def __init__(self, module: Any, prompts: Sequence[Tokens]) -> None:
-        longest = max(map(len, prompts))
+    def __init__(self, module: Any, prompts: Sequence[Tokens], shared: Sequence[int]) -> None:
+        """So many tokens of each prompt are a prefix, which is read once, now. Where that is 0, a row masks it out."""
+        prefix = max((list(prompt[:count]) for prompt, count in zip(prompts, shared, strict=True)), key=len)
+        rests = [list(prompt[count:]) for prompt, count in zip(prompts, shared, strict=True)]
+        longest = max(map(len, rests))
+        masks = (
+            [int(count > 0)] * len(prefix) + [0] * (longest - len(rest)) + [1] * len(rest)
+            for rest, count in zip(rests, shared, strict=True)
+        )
         self._module = module
-        self._unseen = torch.tensor([[0] * (longest - len(p)) + list(p) for p in prompts], device=module.device)
-        self._mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts], device=module.device)
+        self._unseen = torch.tensor([[0] * (longest - len(rest)) + rest for rest in rests], device=module.device)
+        self._mask = torch.tensor(list(masks), device=module.device)
         self._cache = None
+        if prefix:
+            self._cache = module(torch.tensor([prefix], device=module.device), use_cache=True, logits_to_keep=1).cache
+            self._cache.batch_repeat_interleave(len(prompts))
 
     def logits(self) -> Array:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._unseen.shape[1] :]

@@ -16,7 +16,7 @@ from ...core.probabilities import largest
 from ...core.prompts import Tokens
 from ...core.steering import Steer, unit
 from ...core.vector import Vector
-from ...training.teacher import material
+from ...training.material import material
 from ..unembedding import Unembedding
 from .sae import Sae
 lazy from ...training.calibration import calibrate

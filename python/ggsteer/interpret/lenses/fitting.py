@@ -17,7 +17,7 @@ from ...core.errors import Error
 from ...core.extras import require_extra
 from ...core.probabilities import divergence, log_softmax
 from ...core.prompts import Tokens
-from ...training.teacher import material
+from ...training.material import material
 from ...training.trainer import check_settings
 from ..unembedding import Unembedding
 from .lens import Lens

@@ -17,9 +17,11 @@ from ...contrast.encoding import Read, check_sides_differ, encode
 from ...contrast.examples import Examples, exchange
 from ...core import progress
 from ...core.errors import Error, warn
+from ...core.prompts import Message
 from ...core.steering import Reading
 from ...training import teacher
-from ...training.recipe import Recipe
+from ...training.material import material
+from ...training.recipe import NEUTRAL, Recipe
 from ...training.trainer import check_settings
 from .probe import Framing, LayerFit, Probe, Role
 from .splits import TEST, TRAINING, VALIDATION, split
@@ -62,7 +64,7 @@ def train_probe(
     metadata = replace(model.info.metadata(), method=method, seed=seed)
     if isinstance(subject, str):
         metadata, read = replace(metadata, sentence=subject, against=against), read or "reply"
-        subject = _written(model, Recipe(subject, against or teacher.NEUTRAL), seed)
+        subject = _written(model, Recipe(subject, against or NEUTRAL), seed)
     examples = as_examples(subject)
     parts = split(examples, seed)
 
@@ -122,13 +124,12 @@ def _written(model: Backend, recipe: Recipe, seed: int) -> Examples:
     """The model's own answers to everyday questions, with the behaviour and without."""
     teacher.check_can_teach(model)
     model.forget()
-    examples = teacher.teach(model, teacher.prompts_for(recipe, teacher.material()["questions"][:_WRITTEN_PAIRS], seed))
-    positive, negative = (
-        [
-            exchange(example.asked.question, model.tokenizer.spoken(example.reply))
-            for example in examples
-            if example.sign == sign
-        ]
-        for sign in (1, -1)
-    )
+
+    def side(sentence: str) -> list[list[Message]]:
+        texts = material()["questions"][:_WRITTEN_PAIRS]
+        questions = [teacher.Question(text, seed + number, sentence != NEUTRAL) for number, text in enumerate(texts)]
+        examples = teacher.teach(model, sentence, questions)
+        return [exchange(each.question, model.tokenizer.spoken(each.reply)) for each in examples]
+
+    positive, negative = map(side, recipe.sentences.values())
     return Examples(positive, negative)

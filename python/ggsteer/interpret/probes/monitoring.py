@@ -12,7 +12,7 @@ from ...core.errors import Error, finite
 from ...core.prompts import Prompt
 from ...core.steering import Monitor, Reading
 from ...store.cache import digest, remembered
-from ...training.teacher import material
+from ...training.material import material
 from .probe import Probe
 
 _USUAL_RATE = 0.05

@@ -1,0 +1,58 @@
+"""Which questions a sentence is taught on, and in which settings the steered model meets them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, cycle, islice
+
+import numpy as np
+
+from ..backends.tokenizer import Tokenizer
+from ..core.prompts import after_turns
+from .examples import Example, shuffled
+from .material import material
+from .recipe import Recipe
+from .teacher import Question
+
+IN_A_STEP = 3  # examples of the behaviour, beside one factual question
+# A small model cannot say whether a sentence is for all replies or for one task, so its English wording has to.
+_FOR_A_TASK = re.compile(r"(?i)^(when|whenever|if|in|for)\b|\b(emails?|stories|poems|recipes|summaries)\b")
+_ABOUT_CODE = re.compile(r"(?i)\b(code|coding|functions?|programs?|scripts?|docstrings?|variables?|indent\w*)\b")
+
+
+def needs_suited_questions(recipe: Recipe) -> bool:
+    """Whether the model has to write some, since the sentence is for a task that nobody has given questions for."""
+    return (
+        not recipe.questions and not _ABOUT_CODE.search(recipe.sentence) and bool(_FOR_A_TASK.search(recipe.sentence))
+    )
+
+
+def questions(recipe: Recipe, suited: Sequence[str], seed: int) -> tuple[Iterator[Question], Iterator[Question]]:
+    """Endless open questions and factual ones. `suited` are the model's own for the sentence."""
+    seeds = count(seed << 32)
+    for_its_task = (
+        [] if recipe.questions else material()["code_requests"] if _ABOUT_CODE.search(recipe.sentence) else suited
+    )
+    is_general = not for_its_task  # or guidance would drag the habit into every other reply
+    everyday = (Question(text, next(seeds), is_general) for text in cycle(material()["questions"]))
+    texts = recipe.questions or for_its_task
+    own = (Question(text, next(seeds)) for text in cycle(texts)) if texts else everyday
+    facts = (Question(text, next(seeds), is_general, *reply) for text, *reply in cycle(material()["facts"]))
+    return (next(source) for source in cycle([own, own, own, everyday])), facts
+
+
+def batches(
+    tokenizer: Tokenizer, examples: Sequence[Example], factual: Sequence[Example], random: np.random.Generator
+) -> Iterator[list[Example]]:
+    """An example comes back in other settings, which a dial has to overcome: another system prompt, earlier turns in
+    the model's usual voice, or a user who asks for a plain answer. A batch shares the first two."""
+    open_ended, facts = shuffled(examples, random), shuffled(factual, random)
+    for step in count():
+        system = str(random.choice(material()["systems"])) if step % 6 == 2 else None
+        turns = random.permutation(material()["turns"])[:2].tolist() if step % 6 == 5 else []
+        batch = [*islice(open_ended, IN_A_STEP), *islice(facts, 1)]
+        asked = [each.question for each in batch]
+        if step % 2 == 0:
+            asked[0] = f"{random.choice(material()['pushbacks'])} {asked[0]}"
+        prompts = (tokenizer.encode_chat(after_turns(turns, question), system) for question in asked)
+        yield [replace(each, prompt=prompt) for each, prompt in zip(batch, prompts, strict=True)]

@@ -1,0 +1,80 @@
+"""Fits a vector by gradient, so that the steered model's probabilities for each token become those of examples."""
+
+from collections.abc import Sequence
+from itertools import batched, groupby
+
+import numpy as np
+import torch
+
+from ggsteer_convert import Array
+
+from ..backends.differentiable import Differentiable
+from ..backends.torch import processes
+from ..backends.torch_devices import explaining_memory
+from ..core import progress
+from ..core.errors import Error
+from ..core.prefix_tree import PrefixTree
+from .estimate import TimedStep
+from .examples import Batch, Example
+
+
+class Fit:
+    """Each layer's direction is learned in units of that layer's typical activation, so one rate suits any model."""
+
+    def __init__(self, student: Differentiable, layers: list[int]) -> None:
+        self._student = student
+        self._layers = layers
+        self._learned = torch.zeros(len(layers), student.info.width, device=student.device, requires_grad=True)
+        self._optimizer = torch.optim.Adam([self._learned], betas=(0.7, 0.95))
+        self._unit: torch.Tensor | None = None
+
+    def timed(self, batches: Sequence[Batch]) -> TimedStep:
+        """A step on the batch whose size is nearest to the mean."""
+        sizes = np.array([PrefixTree([[*each.prompt, *each.reply] for each in batch]).size for batch in batches])
+        batch = batches[int(abs(sizes - sizes.mean()).argmin())]
+        logits = sum(len(example.reply) for example in batch)
+        return TimedStep.measure(self._student, logits, lambda: self._gradient(batch, torch.zeros_like(self._learned)))
+
+    def run(self, batches: Sequence[Batch], rate: float, is_last: bool = True) -> Array:
+        """Goes on from the last run, and gives [layers, width]. In the last, the learning rate fades."""
+        self._student.settle()
+        with explaining_memory(), progress.stage("Fitting", len(batches)) as advance:
+            unit = self._unit = self._typical_sizes(batches[0][0]) if self._unit is None else self._unit
+            for step, batch in enumerate(batches):
+                self._learned.grad = unit * self._gradient(batch, unit * self._learned)
+                if not self._learned.grad.isfinite().all():
+                    raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another --device or --seed.")
+                torch.nn.utils.clip_grad_norm_([self._learned], 1.0)
+                fading = min(1.0, 1.5 * (1 - step / len(batches))) if is_last else 1.0
+                self._optimizer.param_groups[0]["lr"] = rate * fading
+                self._optimizer.step()
+                advance(1)
+        return (unit * self._learned).detach().cpu().numpy()
+
+    def _typical_sizes(self, example: Example) -> torch.Tensor:
+        """[layers, 1]: of one unit of each layer's output, in a reply."""
+        with torch.no_grad():
+            hidden = self._student.hidden([example.prompt], [example.reply], self._layers)
+        return hidden.square().mean(-1).sqrt().median(0).values[:, None]
+
+    def _gradient(self, batch: Batch, directions: torch.Tensor) -> torch.Tensor:
+        """Of the mean loss of the batch's tokens, over all processes."""
+        student, directions = self._student, directions.detach().requires_grad_()
+        longest = max(len(each.prompt) + len(each.reply) for each in batch)
+        at_once = min(len(batch), max(1, student.most_tokens() // longest))
+        # A prefix tree's order spares copying the logits.
+        own = sorted(processes.own_part(batch), key=lambda each: (each.sign, tuple(each.prompt)))
+        gradient = torch.zeros_like(directions)
+        for sign, side in groupby(own, lambda each: each.sign):
+            for part in batched(side, at_once, strict=False):
+                add = dict(zip(self._layers, sign * directions, strict=True))
+                logits = student.logits([each.prompt for each in part], [each.reply[:-1] for each in part], add)
+                gradient += torch.autograd.grad(logits, directions, _cross_entropy_gradient(logits.detach(), part))[0]
+        return processes.summed(gradient) / sum(len(example.reply) for example in batch)
+
+
+def _cross_entropy_gradient(logits: torch.Tensor, examples: Batch) -> torch.Tensor:
+    """Written out, because autograd would make three more arrays as large as the logits."""
+    choices = torch.from_numpy(np.concatenate([example.choices for example in examples])).to(logits.device)
+    wanted = torch.from_numpy(np.concatenate([example.weights for example in examples])).to(logits)
+    return logits.softmax(-1).mul_(wanted.sum(1, keepdim=True)).scatter_add_(1, choices, -wanted)
