@@ -21,7 +21,7 @@ def french_replies(model, steer):
 
 
 def test_from_a_checkpoint_to_a_quantized_model(small, cli, few_checks, tmp_path):
-    french = ggsteer.train(ggsteer.load_checkpoint(SMALL), "Answer in French.", effort=0.25, calibrate=False)
+    french = ggsteer.train(ggsteer.load_checkpoint(SMALL), "Answer in French.", effort=0.5, calibrate=False)
     assert french_replies(small, None) == 0 and french_replies(small, french) >= 3
     (2.5 * french).save(tmp_path / "too-strong.gguf")
     _, notes = cli("calibrate", tmp_path / "too-strong.gguf", "-m", small.weights.path, "-o", tmp_path / "tuned.gguf")

@@ -51,7 +51,7 @@ class Imitation:
 
     def fit(self) -> Array:
         kept = Anchors.of(self._task.model, len(self._batches)).by_step(np.random.default_rng(self._task.seed))
-        return self._fit.run([[*batch, *next(kept)] for batch in self._batches], _RATE)
+        return self._fit.run([[*map(Example.stressing_opening, batch), *next(kept)] for batch in self._batches], _RATE)
 
 
 def check_enough(passages: Sequence[Passage]) -> None:
