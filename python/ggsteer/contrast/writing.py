@@ -14,7 +14,6 @@ lazy from markdown_it import MarkdownIt
 from ggsteer_convert.files import MIB, user_path
 
 from ..core.errors import Error
-from ..core.progress import note
 from . import chat_exports, tables
 from .chat_exports import USER, Said
 
@@ -63,7 +62,6 @@ def load_writing(paths: Sequence[str | os.PathLike[str]], speaker: str | None = 
     if speaker or any(chats):
         passages += _said_by(_author([said for chat in chats for said in chat], speaker), chats)
     passages = list({passage.text: passage for passage in passages}.values())
-    note(f"Read {len(passages):,} paragraphs and messages from {len(files):,} file{'s' * (len(files) != 1)}.")
     return passages
 
 

@@ -15,6 +15,7 @@ from ggsteer_convert import Array
 from ..backends.tokenizer import Tokenizer
 from ..contrast.writing import Passage
 from ..core.errors import Error
+from ..core.progress import note
 from . import anchors
 from .anchors import Anchors
 from .estimate import Estimate, Speed
@@ -39,6 +40,7 @@ class Imitation:
         self._task = task
         random, most = np.random.default_rng(task.seed), task.scaled(_STEPS) * _IN_A_STEP
         examples = excerpts(task.model.tokenizer, passages, most, random)
+        note(f"Excerpts: {len(examples):,}. Paragraphs and messages read: {len(passages):,}.")
         order = shuffled(examples, random)
         starts = range(0, min(most, _MOST_EPOCHS * len(examples)), _IN_A_STEP)
         self._batches: list[Batch] = [list(islice(order, _IN_A_STEP)) for _ in starts]
