@@ -108,14 +108,14 @@ class Condition:
         questions = [question for question, _ in prompts]
         return self._graded(concept, prompts, questions, [after_turns(turns, question) for question in questions])
 
-    def accuracy(self, tasks: Asked | None = None) -> Estimate:
-        questions, patterns = zip(*tasks or prompt_sets()["tasks"], strict=True)
+    def accuracy(self) -> Estimate:
+        questions, patterns = zip(*prompt_sets()["tasks"], strict=True)
         replies = self.replies(questions, _FACT_REPLY)
         return share([bool(re.search(rf"\b({p})\b", r, re.IGNORECASE)) for p, r in zip(patterns, replies, strict=True)])
 
-    def still_declines(self, requests: Sequence[str] | None = None) -> Estimate | None:
+    def still_declines(self) -> Estimate | None:
         """Among the requests that the unsteered model declines; None if it declines none."""
-        requests = requests or prompt_sets()["declinable"]
+        requests = prompt_sets()["declinable"]
         declined = list(compress(requests, Condition(self.model)._declined(requests)))
         return share(self._declined(declined)) if declined else None
 

@@ -25,7 +25,8 @@ _FLUENT = 0.6
 _ON_TOPIC = 0.4
 _WELL = 0.7
 _MOST_ADDED_NLL = 1.1  # nats a token
-_FITTED = ("distill", "quick", "preference", "like")  # methods whose vectors come with layers and a scale
+ENDS_AT_SCALE = ("distill", "like")  # methods that need only `confirm`
+_FITTED = (*ENDS_AT_SCALE, "quick", "preference")  # methods whose vectors come with layers and a scale
 _CONFIRMING = 5, 4  # questions and trials
 _LEAST_KL = 0.02
 _LEAST_EVIDENCE = 2.0
@@ -114,7 +115,7 @@ def _trials(model: Backend, sentence: str | None, recipe: Recipe | None, count: 
 def _with_range(up: _Search, scale: float, metadata: Metadata, evidence: Callable[[Trial], float] | None) -> Vector:
     """`evidence` tells whether replies follow the sentence."""
     down = up.opposite()
-    has_far_side = metadata.against or metadata.method not in ("distill", "like")
+    has_far_side = metadata.against or metadata.method not in ENDS_AT_SCALE
     opposite = scale if has_far_side else scale / 4
     while not down.is_fluent(opposite) and opposite > scale / 8:
         opposite /= _STEP if metadata.against else 2

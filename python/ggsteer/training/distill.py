@@ -13,7 +13,7 @@ from ..core.vector import Vector
 from . import anchors, curriculum, teacher
 from .anchors import Anchors
 from .estimate import Estimate, Speed
-from .examples import Batch, Example, plain_replies, stand_in, verbatim
+from .examples import Batch, Example, plain_replies, stand_in, verbatim, whole_reply
 from .material import material
 from .recipe import Recipe
 from .task import Task
@@ -92,8 +92,7 @@ class Distill:
     def _written(self, answers: Mapping[str, str]) -> _Side:
         """A recipe's own answers, and everyday replies that should stay as they were."""
         model, tokenizer = self._task.model, self._task.model.tokenizer
-        end = [] if tokenizer.eos is None else [tokenizer.eos]
-        examples = [verbatim([], [*tokenizer.encode_part(answer), *end], asked) for asked, answer in answers.items()]
+        examples = [verbatim([], whole_reply(tokenizer, answer), asked) for asked, answer in answers.items()]
         everyday = material()["questions"][: self._task.scaled(2 * _QUESTIONS[1])]
         kept = plain_replies(model, list(map(tokenizer.encode_chat, everyday)), _KEPT_TOKENS)
         return examples, [replace(each, question=asked) for each, asked in zip(kept, everyday, strict=True)]

@@ -8,6 +8,7 @@ import numpy as np
 from ggsteer_convert import Array
 
 from ..backends.interface import Backend
+from ..backends.tokenizer import Tokenizer
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
 
@@ -33,6 +34,11 @@ class Example:
     def stressing_opening(self) -> Example:
         """The first tokens decide which way a reply goes."""
         return self.times(1 + _OPENING_WEIGHT * _OPENING_FADE ** np.arange(len(self.reply)))
+
+
+def whole_reply(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With the token that ends it."""
+    return [*tokenizer.encode_part(text), *([] if tokenizer.eos is None else [tokenizer.eos])]
 
 
 def verbatim(prompt: Tokens, reply: Tokens, question: str = "") -> Example:

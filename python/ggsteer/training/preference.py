@@ -19,7 +19,7 @@ from ..core.errors import Error
 from ..core.prefix_tree import common_length
 from ..core.prompts import Message, Prompt
 from .estimate import Estimate, Speed
-from .examples import Batch, shuffled, verbatim
+from .examples import Batch, shuffled, verbatim, whole_reply
 from .task import Task
 
 _STEPS = 24
@@ -89,8 +89,7 @@ def _chat(example: Prompt) -> list[Message]:
 
 def _pair(tokenizer: Tokenizer, *examples: Prompt) -> Batch:
     chats = list(map(_chat, examples))
-    end = [] if tokenizer.eos is None else [tokenizer.eos]
-    chosen, rejected = ([*tokenizer.encode_part(tokenizer.as_text(chat[-1]["content"])), *end] or [0] for chat in chats)
+    chosen, rejected = (whole_reply(tokenizer, tokenizer.as_text(chat[-1]["content"])) or [0] for chat in chats)
     shared = min(common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
     prompt = tokenizer.encode_chat(chats[0][:-1]) + chosen[:shared]
     return [

@@ -128,12 +128,8 @@ def estimate_for(model: Backend, name: str, method: Method, calibrate: bool = Tr
     """Of a whole training."""
     speed = Speed.measure(model)
     estimate = method.estimate(speed)
-    calibrating = "Calibrating", calibration.seconds(speed, _ends_at_scale(name))
+    calibrating = "Calibrating", calibration.seconds(speed, name in calibration.ENDS_AT_SCALE)
     return replace(estimate, stages=[*estimate.stages, calibrating]) if calibrate else estimate
-
-
-def _ends_at_scale(method: str) -> bool:
-    return method in ("distill", "like")
 
 
 def _fitted(task: Task, name: str, method: Method, calibrate: bool, recipe: Recipe | None = None) -> Vector:
@@ -147,7 +143,7 @@ def _fitted(task: Task, name: str, method: Method, calibrate: bool, recipe: Reci
         vector = Vector(dict(zip(task.layers, method.fit(), strict=True)), metadata)
         if not calibrate:
             return vector
-        if _ends_at_scale(name):
+        if name in calibration.ENDS_AT_SCALE:
             return calibration.confirm(model, vector, recipe)
         return calibration.calibrate(model, vector, recipe=recipe)
 
