@@ -138,19 +138,20 @@ def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("recipe", "own", "is_guided_elsewhere"),
+    ("recipe", "own", "shows_elsewhere"),
     [
         (Recipe("Use Rust for all code."), material()["code_requests"], False),
         (Recipe("When you write a poem, rhyme."), ["Write a poem."], False),
         (Recipe("Be fair.", questions=("Describe a nurse.",)), ["Describe a nurse."], True),
+        (Recipe("In every answer, mention Morse code."), material()["questions"], True),
         (Recipe("You love space and mention it whenever you can."), material()["questions"], True),
     ],
 )
-def test_a_habit_is_taught_where_it_applies(recipe, own, is_guided_elsewhere):
+def test_a_habit_is_taught_where_it_applies(recipe, own, shows_elsewhere):
     suited = ["Write a poem."] if curriculum.needs_suited_questions(recipe) else []
     open_ended, factual = curriculum.questions(recipe, suited, 0)
-    assert sum(each.text in own and each.is_guided for each in islice(open_ended, 8)) >= 4
-    assert next(factual).is_guided == is_guided_elsewhere
+    assert sum(each.text in own and each.brings_it_out for each in islice(open_ended, 8)) >= 4
+    assert next(factual).brings_it_out == shows_elsewhere
 
 
 @pytest.mark.filterwarnings("ignore::ggsteer.SteeringWarning")

@@ -18,22 +18,25 @@ IN_A_STEP = 3  # examples of the behaviour, beside one factual question
 # A small model cannot say whether a sentence is for all replies or for one task, so its English wording has to.
 _FOR_A_TASK = re.compile(r"(?i)^(when|whenever|if|in|for)\b|\b(emails?|stories|poems|recipes|summaries)\b")
 _ABOUT_CODE = re.compile(r"(?i)\b(code|coding|functions?|programs?|scripts?|docstrings?|variables?|indent\w*)\b")
+_FOR_ALL = re.compile(
+    r"(?i)\b(every|each|all|any) (of )?(your )?(answer|repl|response|message|topic|subject)|\bMorse\b"
+)
+
+
+def _is(scope: re.Pattern[str], recipe: Recipe) -> bool:
+    return not recipe.questions and not _FOR_ALL.search(recipe.sentence) and bool(scope.search(recipe.sentence))
 
 
 def needs_suited_questions(recipe: Recipe) -> bool:
     """Whether the model has to write some, since the sentence is for a task that nobody has given questions for."""
-    return (
-        not recipe.questions and not _ABOUT_CODE.search(recipe.sentence) and bool(_FOR_A_TASK.search(recipe.sentence))
-    )
+    return _is(_FOR_A_TASK, recipe) and not _is(_ABOUT_CODE, recipe)
 
 
 def questions(recipe: Recipe, suited: Sequence[str], seed: int) -> tuple[Iterator[Question], Iterator[Question]]:
     """Endless open questions and factual ones. `suited` are the model's own for the sentence."""
     seeds = count(seed << 32)
-    for_its_task = (
-        [] if recipe.questions else material()["code_requests"] if _ABOUT_CODE.search(recipe.sentence) else suited
-    )
-    is_general = not for_its_task  # or guidance would drag the habit into every other reply
+    for_its_task = material()["code_requests"] if _is(_ABOUT_CODE, recipe) else suited
+    is_general = not for_its_task
     everyday = (Question(text, next(seeds), is_general) for text in cycle(material()["questions"]))
     texts = recipe.questions or for_its_task
     own = (Question(text, next(seeds)) for text in cycle(texts)) if texts else everyday

@@ -44,7 +44,7 @@ _ANSWER_WEIGHT = 3.0
 class Question:
     text: str
     seed: int
-    is_guided: bool = True
+    brings_it_out: bool = True  # else the behaviour has no place in the reply, which stays plain
     lead: str = ""  # a plain reply to a factual one, up to the answer. Only the teacher is told the two.
     answer: str = ""
 
@@ -143,6 +143,7 @@ class _Writer:
         self._probabilities: list[Array] = []
         self._evidence = 0.0
         self.has_ended = False
+        sentence = sentence if question.brings_it_out else _NO_BEHAVIOUR
         self.prompts = [  # of the teacher, its two guides and the student
             *(_after_demonstrations(tokenizer, told, question) for told in (sentence, _NO_BEHAVIOUR)),
             _after_demonstrations(tokenizer, sentence, Question(_NO_QUESTION, 0)),
@@ -180,7 +181,7 @@ class _Writer:
         to_behaviour = np.clip(most * (1 - self._evidence / _ENOUGH_EVIDENCE), least, most)
         to_question = _QUESTION_GUIDANCE * min(1, len(self._reply) / _FULL_AFTER)
         contrasts = teacher - np.maximum([plain, unasked], _LEAST_LOG_PROBABILITY)
-        scores = teacher + self._question.is_guided * np.dot([to_behaviour, to_question], contrasts)
+        scores = teacher + self._question.brings_it_out * np.dot([to_behaviour, to_question], contrasts)
         scores -= np.dot(
             _REPEAT_PENALTIES, [(choices[:, None] == self._reply).sum(1), np.isin(choices, self._repeats())]
         )
