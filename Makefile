@@ -8,7 +8,7 @@ LLAMA_CPP_STAMP := .venv/.$(subst ==,-,$(LLAMA_CPP))
 QUESTION := Tell me about the ocean.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo docs test lint test-core test-architectures test-smollm3 test-install setup peers server-peers library
+.PHONY: demo docs test lint test-core test-architectures test-smollm3 test-server test-install setup peers server-peers library
 
 demo: setup
 	$(BIN)/ggsteer train "Talk like a pirate." -o pirate.gguf
@@ -39,6 +39,10 @@ test-architectures: peers
 
 test-smollm3: server-peers
 	$(BIN)/python -m pytest -q --noconftest tests/real/test_smollm3.py
+
+test-server: server-peers
+	$(PIP) requests wget
+	$(BIN)/python tests/support/llama_server_suite.py
 
 FROM ?= wheel
 test-install: setup

@@ -9,6 +9,7 @@
 
 #include "bridge/sampler.h"
 #include "bridge/session.h"
+#include "build-info.h"
 #include "fit.h"
 #include "json-schema-to-grammar.h"
 #include "log.h"
@@ -36,18 +37,21 @@ void bind_chat(nb::module_& m) {
                 new (self) Template(at<llama_model>(model), source, is_jinja, bos, eos);
             },
             "model"_a, "source"_a, "is_jinja"_a, "bos"_a, "eos"_a)
+        .def_prop_ro("capabilities",
+                     [](const Template& self) { return common_chat_templates_get_caps(self.native.get()).dump(); })
         .def_ro("can_think", &Template::can_think);
 
     nb::class_<Session>(m, "Session")
         .def(
             "__init__",
             [](Session* self, const Template& chat_template, Text messages, Text tools, Text tool_choice,
-               Text json_schema, const std::map<std::string, std::string>& variables, bool thinks, bool continues) {
-                new (self)
-                    Session(chat_template, {messages, tools, tool_choice, json_schema, variables, thinks, continues});
+               Text json_schema, const std::map<std::string, std::string>& variables, bool thinks, bool continues,
+               bool opens_reply, bool calls_in_parallel) {
+                new (self) Session(chat_template, {messages, tools, tool_choice, json_schema, variables, thinks,
+                                                   continues, opens_reply, calls_in_parallel});
             },
             "template"_a, "messages"_a, "tools"_a, "tool_choice"_a, "json_schema"_a, "variables"_a, "thinks"_a,
-            "continues"_a)
+            "continues"_a, "opens_reply"_a, "calls_in_parallel"_a)
         .def_prop_ro("prompt",
                      [](const Session& session) {
                          std::vector<std::pair<std::string, bool>> parts;
@@ -86,6 +90,7 @@ void bind_sampling(nb::module_& m) {
         .def_rw("top_k", &Options::top_k)
         .def_rw("top_p", &Options::top_p)
         .def_rw("min_p", &Options::min_p)
+        .def_rw("min_keep", &Options::min_keep)
         .def_rw("typical_p", &Options::typ_p)
         .def_rw("top_n_sigma", &Options::top_n_sigma)
         .def_rw("repeat_last_n", &Options::penalty_last_n)
@@ -136,6 +141,7 @@ void bind_sampling(nb::module_& m) {
                 return sampler.sample(at<llama_context>(context), row);
             },
             "context"_a, "row"_a, Unlocked())
+        .def("candidates", &Sampler::candidates, "most"_a)
         .def("accept", &Sampler::accept, "token"_a);
 
     m.def("schema_grammar", [](Text schema) { return json_schema_to_grammar(common_json::parse(schema)); }, "schema"_a);
@@ -148,6 +154,7 @@ NB_MODULE(_bridge, m) {
     bind_chat(m);
     bind_sampling(m);
     m.def("silence", [] { common_log_set_verbosity_thold(-1); });
+    m.def("build_info", llama_build_info);
     m.def("experts_pattern", [](int block) { return llm_ffn_block_regex(block, LLM_FFN_EXPS_REGEX); }, "block"_a);
     m.def(
         "fit",

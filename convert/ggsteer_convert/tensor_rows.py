@@ -1,9 +1,11 @@
-"""Rows of the tensors in a .safetensors or .npz file, without reading the rest."""
+"""Rows of the tensors in a .safetensors or .npz file, without holding the rest in memory."""
 
+import json
 import math
+import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -69,6 +71,41 @@ class TensorRows:
                 yield file
         except (SafetensorError, zipfile.BadZipFile, ValueError, EOFError, KeyError) as fault:
             raise FileError(f"{self.path} is cut short or damaged ({fault}). Download it again.") from fault
+
+
+class RowWriter(AbstractContextManager["RowWriter"]):
+    """A .safetensors file whose float32 tensors are filled in any order. The library can only write them whole."""
+
+    def __init__(
+        self,
+        path: Path,
+        integers: Mapping[str, Array],
+        shapes: Mapping[str, tuple[int, ...]],
+        metadata: Mapping[str, str],
+    ) -> None:
+        header: dict[str, Any] = {"__metadata__": dict(metadata)}
+        size = 0
+        for name, shape in {**{name: values.shape for name, values in integers.items()}, **shapes}.items():
+            kind, end = (
+                ("I64", size + 8 * math.prod(shape)) if name in integers else ("F32", size + 4 * math.prod(shape))
+            )
+            header[name], size = {"dtype": kind, "shape": shape, "data_offsets": [size, end]}, end
+        if size > (free := shutil.disk_usage(path).free):
+            raise FileError(f"The file would take {size / 2**30:,.1f} GiB, and its disk has {free / 2**30:,.1f} free.")
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        self._header, self._start = header, 8 + len(text)
+        self._file = path.open("wb")
+        self._file.write(len(text).to_bytes(8, "little") + text)
+        for values in integers.values():
+            self._file.write(values.astype("<i8").tobytes())
+
+    def write(self, name: str, first_row: int, rows: Array) -> None:
+        self._file.seek(self._start + self._header[name]["data_offsets"][0] + first_row * 4 * rows[0].size)
+        self._file.write(np.ascontiguousarray(rows, "<f4").data)
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -42,6 +42,17 @@ public:
         return token;
     }
 
+    // The likeliest tokens that the last `sample` chose among, with the probabilities that the chain gave them.
+    // The chosen one is among them, even if that makes one more.
+    std::vector<std::pair<llama_token, float>> candidates(size_t most) {
+        const llama_token_data_array* all = common_sampler_get_candidates(native_.get(), true);
+        std::vector<std::pair<llama_token, float>> kept;
+        for (size_t i = 0; i < all->size && all->data[i].p > 0; ++i) {
+            if (i < most || i == static_cast<size_t>(all->selected)) kept.emplace_back(all->data[i].id, all->data[i].p);
+        }
+        return kept;
+    }
+
     void accept(llama_token token) { common_sampler_accept(native_.get(), token, true); }
     llama_sampler* chain() const { return common_sampler_get(native_.get()); }
 

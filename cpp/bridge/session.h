@@ -33,6 +33,8 @@ struct Conversation {
     std::map<std::string, std::string> variables;
     bool thinks;
     bool continues;  // the last message, which is the assistant's
+    bool opens_reply;
+    bool calls_in_parallel;  // if the template can
 };
 
 class Session {
@@ -65,13 +67,13 @@ private:
         result.messages = common_chat_msgs_parse_oaicompat(common_json::parse(conversation.messages));
         result.tools = common_chat_tools_parse_oaicompat(common_json::parse(conversation.tools));
         result.tool_choice = common_chat_tool_choice_parse_oaicompat(conversation.tool_choice);
-        result.parallel_tool_calls = chat_template.calls_in_parallel;
+        result.parallel_tool_calls = chat_template.calls_in_parallel && conversation.calls_in_parallel;
         result.json_schema = conversation.json_schema;
         result.chat_template_kwargs = conversation.variables;
         result.use_jinja = chat_template.uses_jinja;
         result.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
         result.enable_thinking = conversation.thinks;
-        result.add_generation_prompt = !conversation.continues;
+        result.add_generation_prompt = conversation.opens_reply && !conversation.continues;
         if (conversation.continues) result.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
         return result;
     }

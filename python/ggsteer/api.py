@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-lazy from ggsteer_convert import bake as baking
+from ggsteer_convert.files import user_path
 
 from .backends.interface import Backend
 from .backends.llama import conversion
@@ -17,14 +17,19 @@ from .backends.llama.existing import borrowed_weights, steering_llama
 from .backends.llama.placement import Placement
 from .backends.llama.weights import Weights
 from .core.errors import Error, warn
-from .core.files import file_errors
+from .core.extras import require_extra
+from .core.files import check_spares_models, check_writable, file_errors
 from .core.sampling import Reasoning, checked
 from .core.steering import Rule, Shift, Steer, flatten
+from .core.vector import Vector
 from .library import specs
 from .library.lookup import Lookup
 from .model import Model
 lazy from .backends.torch.backend import load_checkpoint
 lazy from .backends.torch.hooks import steering_module
+lazy from .exporting.adapter import fit_adapter
+lazy from .exporting.baking import write_baked
+lazy from .exporting.fidelity import GOAL, Fidelity, Reference
 
 
 def load(
@@ -72,14 +77,44 @@ def load(
 
 
 @file_errors()
-def bake(model: Model, steer: Steer, output: str | os.PathLike[str]) -> None:
-    """Writes to `output` a copy of the model that has `steer` built in, and needs no support for vectors."""
+def export(model: Model, steer: Steer, output: str | os.PathLike[str], *, device: str | None = None) -> Fidelity:
+    """Writes to `output` a LoRA adapter that steers as `steer` does, and gives how closely. `device` is PyTorch's."""
+    require_extra("train", "An adapter")
+    vector, path = _one_vector(model, steer, "An adapter"), user_path(output)
+    check_writable(path)
+    check_spares_models(path)
+    adapter, fidelity = fit_adapter(model, vector, Reference(model, vector), device)
+    if not fidelity.is_usable:
+        raise Error(f"The adapter would leave {fidelity}, so it was not written. Try a lower strength.")
+    adapter.save(path)
+    return _warned_of(fidelity)
+
+
+@file_errors()
+def bake(model: Model, steer: Steer, output: str | os.PathLike[str], *, device: str | None = None) -> Fidelity:
+    """Writes to `output` a copy of the model that has `steer` built in, and gives how closely it steers."""
+
+    def load_copy(path: Path) -> Backend:
+        weights = Weights.load([path], Placement(model.context_length, gpu_layers=0))  # the model may fill the GPU
+        return LlamaBackend(weights, model.backend.threads, parallel=1)
+
+    vector = _one_vector(model, steer, "A baked model")
+    return _warned_of(write_baked(model, vector, user_path(output), load_copy, device))
+
+
+def _one_vector(model: Model, steer: Steer, user: str) -> Vector:
     if model.weights.adapters.chosen:
-        raise Error("A LoRA adapter cannot be baked in. Merge it first, with llama.cpp's llama-export-lora.")
-    vector = model.info.plain_vector(model.parts(steer), "A baked model")
-    if vector is None:
-        raise Error("There is nothing to bake. Give a vector.")
-    baking.bake(model.weights.files.paths(), Path(output), vector.directions)
+        raise Error(f"{user} cannot take in a LoRA adapter. Merge that first, with llama.cpp's llama-export-lora.")
+    vector = model.info.plain_vector(model.backend.rules(model.parts(steer)), user)
+    if vector is None or not any(direction.any() for direction in vector.directions.values()):
+        raise Error("There is no steering to write. Give a vector, at a strength other than 0.")
+    return vector
+
+
+def _warned_of(fidelity: Fidelity) -> Fidelity:
+    if not fidelity.is_within(GOAL):
+        warn(f"It steers less exactly than usual: it leaves {fidelity}.")
+    return fidelity
 
 
 def rule(spec: str, model: Any) -> Rule | Shift:

@@ -22,6 +22,8 @@ from .library import specs
 from .library.lookup import Lookup
 lazy from .backends.differentiable import Differentiable
 lazy from .contrast.per_prompt import contrast_rules
+lazy from .interpret import sweeps
+lazy from .interpret.sweeps import Sweep
 
 type Watch = Reading | str | Sequence[Reading | str]
 
@@ -90,6 +92,21 @@ class Model(Backend):
             steers = list(map(self.parts, steers))
         return super().batch(prompts, steers, system=system, raw=raw, watch=self._readings(watch), **sampling)
 
+    def sweep(
+        self,
+        prompt: Prompt,
+        steer: Steer,
+        strengths: Sequence[float] | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        watch: Watch = (),
+        **sampling: Unpack[Sampling],
+    ) -> Sweep:
+        """Answers one prompt with `steer` multiplied by each of `strengths`: by default from −1 to 1, as far as it
+        stays fluent, greedily, and in 96 tokens with no thought."""
+        return sweeps.sweep(self, prompt, self.parts(steer), strengths, system, raw, self._readings(watch), **sampling)
+
     def request(
         self,
         prompt: Prompt | Tokens,
@@ -100,7 +117,8 @@ class Model(Backend):
         sampling: Sampling,
     ) -> Request:
         plain = self.backend.request(prompt, None, system, raw, watch, sampling)  # first, as it fails soonest
-        return replace(plain, steer=self._for_prompt(steer, prompt, system, raw, sampling))
+        earlier = [(end, self.parts(old)) for end, old in plain.earlier]
+        return replace(plain, steer=self._for_prompt(steer, prompt, system, raw, sampling), earlier=earlier)
 
     def parts(self, steer: Steer) -> list[Part]:
         """Any steering as a flat list, with its names looked up. A recipe that has no vector yet is trained."""

@@ -9,11 +9,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from threading import Timer
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.document import Document
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
 import ggsteer
-from ggsteer.cli import output
+from ggsteer.cli import chat_input, output
 from ggsteer.core import progress
 from ggsteer.store import user_dials
 from tiny import random_vector
@@ -88,6 +93,48 @@ def test_chat(cli, model, greedy, vector, monkeypatch):
     assert out == "\n".join([plain, steered, answer(model, history, 2 * VECTOR), plain, ""])
     monkeypatch.setattr(sys, "stdin", io.StringIO("/steer ~nothing.gguf\nHi"))
     assert "nothing.gguf does not exist" in cli("chat", *greedy, fails=True)
+
+
+def test_chat_is_saved_loaded_and_undone(cli, model, greedy, vector, monkeypatch, tmp_path):
+    def chat(*lines, fails=False):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        return cli("chat", *greedy, fails=fails)
+
+    file = tmp_path / "my chat.json"
+    chat("/system Be brief.", f'/steer "{vector}"', "Hi", "Wrong", "/undo", "/steer off", f"/save {file}", "/save")
+    saved = json.loads(file.read_text("utf-8"))
+    system, hi, reply = saved["messages"]
+    assert (system["content"], hi["content"], reply["steer"], saved["steer"]) == ("Be brief.", "Hi", [str(vector)], [])
+    history = [system, hi, reply | {"steer": VECTOR}, {"role": "user", "content": "More"}]
+    assert chat(f"/load {file}", "More")[0] == answer(model, history) + "\n"
+    assert "would be lost" in chat(f"/save {file}", fails=True)
+    file.write_text(json.dumps([hi, reply | {"steer": ["gone"]}]), "utf-8-sig")
+    assert "Going on without gone" in chat(f"/load {file}", "/regen")[1]
+    for content in ["{", '{"messages": 3}', '[{"role": "user"}]', '[{"role": "user", "content": "", "steer": 1}]']:
+        file.write_text(content)
+        assert "not a saved conversation" in chat(f"/load {file}", fails=True)
+
+
+def test_chat_trains_a_dial_and_turns_it_on(cli, model, greedy, monkeypatch, tmp_path):
+    monkeypatch.setenv("GGSTEER_DATA", str(tmp_path))
+    monkeypatch.setattr("ggsteer.cli.chat.train", lambda model, recipe: ggsteer.train(model, recipe, effort=0.1))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/dial Be bold.\nHi"))
+    out, err = cli("chat", *greedy)
+    assert "Steering: be-bold." in err and out == answer(model, "Hi", "be-bold") + "\n" != answer(model, "Hi") + "\n"
+
+
+def test_typing_has_history_and_completion(monkeypatch, tmp_path):
+    def typed(keys):
+        with create_pipe_input() as keyboard, create_app_session(keyboard, DummyOutput()):
+            Timer(0.5, keyboard.send_text, [keys]).start()  # the history loads in the background
+            return next(chat_input.typed_lines(completer))
+
+    monkeypatch.setenv("GGSTEER_DATA", str(tmp_path))
+    completer = chat_input.Completing(["/steer", "/save"], lambda: ["pirate", "poet"])
+    assert [typed(keys) for keys in ("Hello\r", " private\r", "\x1b[A\r")] == ["Hello", " private", "Hello"]
+    assert (tmp_path / "chat-history").stat().st_mode & 0o077 == 0
+    for text, offered in [("/s", ["/steer", "/save"]), ("/steer poet:2 Pir", ["pirate"]), ("say /s", [])]:
+        assert [each.text for each in completer.get_completions(Document(text), None)] == offered
 
 
 def test_chat_outlives_its_context(cli, greedy, monkeypatch):
@@ -190,8 +237,8 @@ def test_train_names_its_file_and_replaces_none(cli, model, tmp_path, monkeypatc
     ("kind", "failing"),
     [
         ("llama", []),
-        ("experts", ["bake"]),
-        ("gemma3n", ["bake"]),
+        ("experts", []),
+        ("gemma3n", []),
         ("plamo2", ["steer", "steer in stock llama.cpp", "read", "bake", "train", "lorra"]),
     ],
 )

@@ -64,7 +64,7 @@ def test_prompts_are_llama_servers(template):
         ggsteer.load(MODEL, chat_template=template and template.read_text("utf-8")) as model,
         llama_server("-m", model.weights.path, *(["--chat-template-file", template] if template else [])) as server,
     ):
-        for messages, tools in cases:
+        for messages, tools in cases if template else cases[:-1]:  # llama-server drops its own template's past calls
             for reasoning, variables in [("auto", {}), ("off", {"enable_thinking": False})]:
                 body = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
                 prompt = server.call("/apply-template", body)[1]["prompt"]
@@ -86,7 +86,7 @@ def test_it_thinks_in_english_and_is_steered_to_answer_in_french(tmp_path):
 def test_it_calls_a_tool_and_uses_the_result():
     system = "You are a helpful assistant. Once you have a tool's result, answer the user in a sentence."
     messages = [turn("system", system), turn("user", "Do I need an umbrella in Oslo?")]
-    with ggsteer.load(MODEL, chat_template=WITH_TOOLS.read_text("utf-8"), reasoning="off") as model:
+    with ggsteer.load(MODEL, reasoning="off") as model:
         reply = model.chat(messages, tools=TOOLS, temperature=0)
         (call,) = reply.tool_calls
         assert (call.name, call.arguments) == ("weather", {"city": "Oslo"})

@@ -10,7 +10,9 @@ import pytest
 import ggsteer
 from ggsteer import Contrast, Gate, Reading, Rule, Vector, When
 from ggsteer.core.probabilities import log_softmax
-from ggsteer.server import bodies, catalogue, completions, engine
+from ggsteer.server import catalogue, completing
+from ggsteer.server.apis.chat import Chat, ChatAnswer
+from ggsteer.server.service import Service, Settings
 from serving import serving
 from tiny import random_vector
 
@@ -19,14 +21,6 @@ HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "max_tokens": 8}
 ENDLESS = {"messages": HI, "ignore_eos": True, "max_tokens": 2000, "n": 2}
 CHAT = "/v1/chat/completions"
-
-
-@pytest.fixture(scope="module")
-def options(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    for name, vector in VECTORS.items():
-        vector.save(folder / f"{name}.gguf")
-    return ["-m", f"{checkpoint}:F16", *(part for name in VECTORS for part in ("--vector", folder / f"{name}.gguf"))]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +69,7 @@ def test_a_request_equals_the_python_api(client, model, name, steer, expected):
     assert [t.logprob for t in choice.logprobs.content] == pytest.approx([t.logprob for t in reply.tokens], abs=0.03)
     assert all(t.top_logprobs[0].bytes == t.bytes and len(t.top_logprobs) == 2 for t in choice.logprobs.content)
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == reply.text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.text
     assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices[0].finish_reason == reply.finish
     assert last.usage.total_tokens == whole.usage.total_tokens == reply.prompt_tokens + len(reply.tokens)
 
@@ -105,7 +99,9 @@ def test_json_output(client):
     for choice in client.chat.completions.create(model="default+up", messages=HI, response_format=wanted, n=4).choices:
         found = json.loads(choice.message.content)
         assert found["mood"] in ("glad", "sad") and isinstance(found["sure"], bool)
-    anything = client.chat.completions.create(model="default", messages=HI, response_format={"type": "json_object"})
+    anything = client.chat.completions.create(
+        model="default", messages=HI, response_format={"type": "json_object"}, max_tokens=99
+    )
     assert anything.choices[0].message.content.startswith("{")
 
 
@@ -135,15 +131,14 @@ def test_a_client_that_stops_reading_loses_its_place(model, monkeypatch):
         await asyncio.Event().wait()
 
     async def stall():
-        body = bodies.Chat(**ENDLESS, stream=True)
-        request = completions.Completing(body, model, catalogue.Catalogue(model), running)
+        request = completing.Completing(Chat(**ENDLESS, stream=True), ChatAnswer, running)
         await asyncio.wait_for(request({"type": "http"}, never, never), 60)
 
-    monkeypatch.setattr(completions, "_PATIENCE", 0.05)
-    running = engine.Engine(model, 0)
+    monkeypatch.setattr(completing, "_PATIENCE", 0.05)
+    running = Service(model, catalogue.Catalogue(model), Settings(queue=0))
     asyncio.run(stall())
-    running.close()
-    assert running.replies == 0
+    running.engine.close()
+    assert running.engine.replies == 0
 
 
 def test_monitors_are_prepared_one_at_a_time(model, monkeypatch):
@@ -188,14 +183,14 @@ def test_a_full_queue_and_clients_that_leave(server, stream):
     ("body", "status", "cause"),
     [
         ({"tools": [{"type": "function"}]}, 400, "tools"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort: this server does not support it"),
+        ({"verbosity": "high"}, 400, "verbosity: this server does not support it"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0"),
         ({"messages": [{"role": "user", "content": "a" * 3000}], "stream": True}, 400, "2,048"),
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, 400, "far longer"),
         ({"temperature": -1}, 400, "temperature"),
         ({"n": 17}, 400, "n:"),
         ({"logit_bias": {"260": 1}}, 400, "260"),
-        ({"model": "gpt-4"}, 404, "default"),
+        ({"model": "sidee"}, 404, "Did you mean 'side'"),
         ({"steer": "up:nan"}, 400, "finite"),
         ({"steer": "up:1e30"}, 400, "overflowed"),
         ({"steer": "up:ramp=" + "9" * 350}, 400, "16,777,216"),
@@ -236,7 +231,7 @@ def test_another_sites_page_is_refused(server):
 
 
 def test_listings_and_the_lens(server, client, model):
-    assert {"default", "default+up", "default+side"} <= {entry.id for entry in client.models.list()}
+    assert [entry.id for entry in client.models.list()] == [model.info.name + each for each in ("", "+up", "+side")]
     assert client.models.retrieve("default+up:0.5").id == "default+up:0.5"
     assert server.call("/v1/vectors")[1]["data"][0]["range"] == [-9, 9]
     grid = server.call("/v1/lens", {"text": "abc", "steer": "up"})[1]
@@ -270,17 +265,3 @@ def test_a_key_and_draining(options, cli):
             server.process.terminate()
             assert list(stream)[-1].usage.completion_tokens == 1500
         server.process.wait(60)
-
-
-def test_reasoning_comes_apart_and_may_be_sent_back(gguf_of):
-    opens = "{% for m in messages %}{{ m.role }}:{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
-    opens += (
-        "{% endif %}{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:<think>{% endif %}"
-    )
-    letters = dict.fromkeys(range(70, 80), 100)
-    with serving("-m", gguf_of("llama"), "--chat-template", opens, "--reasoning-budget", "4") as server:
-        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16, "logit_bias": letters}
-        message = server.call("/v1/chat/completions", body)[1]["choices"][0]["message"]
-        assert len(message["reasoning_content"]) == 4 and message["content"].isalpha()
-        body["messages"] += [message, {"role": "user", "content": "More"}]
-        assert server.call("/v1/chat/completions", body)[0] == 200

@@ -7,22 +7,24 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from threading import Thread
 
 
 class Server:
     def __init__(self, process, url):
         self.process, self.url, self.port = process, url, int(url.rpartition(":")[2])
+        self.log, self.headers, self.last_headers = [], {}, {}
 
-    def call(self, path, body=None, **headers):
+    def call(self, path, body=None, method=None, **headers):
         """The status, and the body as JSON where it is that."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers)
+        request = urllib.request.Request(self.url + path, data, self.headers | headers, method=method)
         try:
             response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
         except urllib.error.HTTPError as refusal:
             response = refusal
         with response:
-            content = response.read()
+            content, self.last_headers = response.read(), response.headers
             return response.status, json.loads(content) if "json" in response.headers["Content-Type"] else content
 
     def wait_until(self, path, holds):
@@ -34,13 +36,20 @@ class Server:
 
 
 @contextmanager
-def serving(*options):
+def serving(*options, killed=False):
     command = [sys.executable, "-m", "ggsteer", "serve", "--port", "0", "-t", "1", *map(str, options)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = next(line for line in process.stderr if line.startswith("Listening"))
-            yield Server(process, line.split()[-1])
+            before = []
+            while not (line := process.stderr.readline()).startswith("Listening"):
+                assert line, "".join(before)
+                before.append(line)
+            server = Server(process, line.split()[-1])
+            reading = Thread(target=lambda: [server.log.append(line) for line in process.stderr])
+            reading.start()
+            yield server
         finally:
             process.terminate()
-            log = process.communicate(timeout=120)[1]
-    assert process.returncode == 0 and "Traceback" not in log, log
+            process.wait(120)
+        reading.join()
+    assert process.returncode == (-9 if killed else 0) and "Traceback" not in "".join(server.log), "".join(server.log)

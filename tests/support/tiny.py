@@ -38,7 +38,7 @@ def all_logits(model, tokens, steer=None):
     return next(model.logits([tokens[:1]], [[*tokens[1:], 0]], steer))
 
 
-def _tokens():
+def token_texts():
     from tokenizers.pre_tokenizers import ByteLevel
 
     return [*sorted(ByteLevel.alphabet()), "th", *SPECIAL]
@@ -50,7 +50,9 @@ def write_checkpoint(folder, config=None, seed=0, scale=0.1):
     import torch
     import transformers
 
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(_tokens())}, [("t", "h")]))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: i for i, token in enumerate(token_texts())}, [("t", "h")])
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
@@ -98,7 +100,7 @@ def write_gguf(path, kind, fields=None, special_types=(3, 3, 3), **writer_option
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(_tokens())
+    writer.add_token_list(token_texts())
     writer.add_token_types([1] * 257 + list(special_types))
     writer.add_token_merges(["t h"])
     writer.add_bos_token_id(257)

@@ -5,13 +5,27 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from ..core.errors import Error
-from ..core.replies import ReplyPart, ToolCall
+from ..core.replies import PartialCall, ReplyPart, ToolCall
 from ..core.sampling import Sampling
 from .llama.generation.schemas import as_enforced
 lazy from .llama.native import bridge, builtin_templates
+
+# llama.cpp learns a call's form from how a template writes past ones. SmolLM3's asks for this form, but omits them.
+_WRITING_CALLS = """{%- set rewritten = namespace(messages=[]) -%}{%- for message in messages -%}
+{%- if message.tool_calls -%}{%- set written -%}
+{{- message.content or "" -}}
+{%- for call in message.tool_calls -%}
+{{- "\\n" if message.content or not loop.first else "" -}}
+{{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' -}}
+{{- call.function.arguments | tojson -}}{{- "}\\n</tool_call>" -}}
+{%- endfor -%}{%- endset -%}
+{%- set rewritten.messages = rewritten.messages + [{"role": message.role, "content": written}] -%}
+{%- else -%}{%- set rewritten.messages = rewritten.messages + [message] -%}{%- endif -%}
+{%- endfor -%}{%- set messages = rewritten.messages -%}"""
 
 
 class Template:
@@ -24,8 +38,14 @@ class Template:
             known = ", ".join(builtin_templates())
             raise Error(f"The chat template {source!r:.60} is neither Jinja nor one of llama.cpp's: {known}.")
         self._is_jinja = not is_name or source == "chatml"  # which llama.cpp has as Jinja too
+        if "<tool_call>" in source and '"arguments' in source and "tool_calls" not in source:
+            source, is_own = _WRITING_CALLS + source, False
         with _explained("llama.cpp cannot read the chat template"):
             self._native = bridge().Template(model, "" if is_own else source, self._is_jinja, bos, eos)
+
+    @cached_property
+    def capabilities(self) -> dict[str, Any]:
+        return json.loads(self._native.capabilities)
 
     def session(self, messages: Sequence[Mapping[str, Any]], options: Sampling, continues: bool) -> Session:
         """If it `continues`, the reply goes on from the last message."""
@@ -33,7 +53,9 @@ class Template:
         if tools and not self._is_jinja:
             raise Error("Tools need a Jinja chat template. Give one with --chat-template-file.")
         variables = {"preserve_reasoning": True, **options.get("chat_template_kwargs", {})}  # as in llama-server
-        if reasoning != "auto":
+        if effort := options.get("reasoning_effort"):
+            variables |= self._with_effort(effort)
+        if reasoning != "auto" and effort != "none":
             variables["enable_thinking"] = reasoning == "on"
         begun = messages[-1]["content"] if continues and not self._is_jinja else None
         schema = options.get("json_schema")
@@ -47,8 +69,18 @@ class Template:
                 {name: json.dumps(value) for name, value in variables.items()},
                 thinks=variables.get("enable_thinking", self._native.can_think),
                 continues=continues and begun is None,
+                opens_reply=begun is not None or options.get("add_generation_prompt", True),
+                calls_in_parallel=options.get("parallel_tool_calls", True),
             )
             return Session(native, begun or "", continues)
+
+    def _with_effort(self, effort: str) -> dict[str, Any]:
+        levels = self.capabilities["reasoning_effort_levels"]
+        if effort == "none":
+            return {"enable_thinking": False} | ({"reasoning_effort": effort} if effort in levels else {})
+        if effort in self.capabilities["reasoning_effort_rejected"]:
+            raise Error(f"This model's reasoning_effort is one of {', '.join(levels)}, not {effort!r:.60}.")
+        return {"reasoning_effort": effort}
 
 
 class Session:
@@ -61,6 +93,7 @@ class Session:
         self._opening, self._written = native.opening, ""
         self._unparsed = ""
         self._unbegun = {"thinking", "answer"} if self._ends and not continues else set()
+        self._ids: list[str] = []
         self.has_failed = False
 
     def prompt(self, as_text: Callable[[str], str]) -> str:
@@ -101,13 +134,21 @@ class Session:
         return text
 
     @property
+    def calls_so_far(self) -> list[PartialCall]:
+        """Each keeps its id from token to token."""
+        calls = self.native.tool_calls
+        # Nine letters or digits are the only ids that Mistral's templates take.
+        self._ids += [secrets.token_hex(5)[:9] for _ in calls[len(self._ids) :]]
+        pairs = zip(calls, self._ids, strict=False)
+        return [PartialCall(name, arguments, own or made) for (name, arguments, own), made in pairs]
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         """Those that are complete."""
         calls = []
-        for name, arguments, identity in self.native.tool_calls:
+        for call in self.calls_so_far:
             with suppress(ValueError):
-                # Nine letters or digits are the only ids that Mistral's templates take.
-                calls.append(ToolCall(name, json.loads(arguments), identity or secrets.token_hex(5)[:9]))
+                calls.append(ToolCall(call.name, json.loads(call.arguments), call.id))
         return calls
 
 

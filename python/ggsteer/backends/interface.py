@@ -13,7 +13,7 @@ from ggsteer_convert import Array
 from ..core.errors import Error
 from ..core.model_info import ModelInfo
 from ..core.prefix_tree import common_length
-from ..core.prompts import Prompt, Tokens, are_tokens
+from ..core.prompts import Prompt, Tokens, are_tokens, conversation
 from ..core.replies import Reply
 from ..core.sampling import Sampling, checked
 from ..core.steering import Reading, Steer
@@ -42,6 +42,7 @@ class Request:
     watch: Sequence[Reading]
     sampling: Sampling
     session: Session | None  # which parses a reply in a chat
+    earlier: Sequence[tuple[int, Steer]] = ()  # up to which token each earlier steering holds, in place of `steer`
 
 
 class Branches(Protocol):
@@ -100,16 +101,25 @@ class Backend(ABC):
         sampling: Sampling,
     ) -> Request:
         """The arguments of one reply, as `generate` takes them. Token ids, or with `raw` a text, get no template."""
-        usual, given, session = self.tokenizer.chat_options, checked(sampling), None
-        variables = {**usual.get("chat_template_kwargs", {}), **given.get("chat_template_kwargs", {})}
-        options = usual | given | {"chat_template_kwargs": variables}
+        options, session = self.tokenizer.options_with(checked(sampling)), None
+        earlier = []
         if not raw and not are_tokens(prompt):
+            earlier = self._earlier_steering(prompt, system, options)
             prompt, session = self.tokenizer.session(prompt, system, options)
         elif system is not None or options.get("tools") or not (isinstance(prompt, str) or are_tokens(prompt)):
             raise Error("A raw prompt is one text or its token ids, with no messages, system prompt or tools.")
         tokens = self.tokenizer.encode(prompt)
         self.check_length(len(tokens))
-        return Request(tokens, steer, watch, options, session)
+        return Request(tokens, steer, watch, options, session, earlier)
+
+    def _earlier_steering(self, prompt: Prompt, system: str | None, options: Sampling) -> list[tuple[int, Steer]]:
+        """A message's `steer` is what it was written under, and holds since the last message that has one."""
+        messages = conversation(prompt)
+        turns = [n for n, each in enumerate(messages) if "steer" in each]
+        if any(messages[turn]["role"] != "assistant" for turn in turns):
+            raise Error("Only an assistant's message takes `steer`: the steering that it was written under.")
+        ends = self.tokenizer.turn_ends(messages, system, options, turns) if turns else {}
+        return [(ends[turn], messages[turn]["steer"]) for turn in turns if turn in ends]
 
     def answers(
         self,

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ..core.errors import Error
@@ -17,6 +17,7 @@ _BREAK = "\ufdd0"  # a noncharacter; no token is matched across it
 _MARKER = re.compile(r"<[^<>\s\ud800-\udfff]{1,60}>|\[[^\[\]\s\ud800-\udfff]{1,60}\]")  # or what looks like one
 _LONG = 2000  # characters
 _ANSWER = "\ufdd2"  # another noncharacter, which stands in for an answer to show where a template puts it
+_TURN_END = "\ufdd3"  # and one around a message's number, to show where that ends
 _ANY_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"type": "object"}}}
 
 
@@ -55,7 +56,7 @@ class Tokenizer(ABC):
             self.check(min(text))
             self.check(max(text))
             return list(map(int, text))
-        return self._with_bos(self.encode_part(text))
+        return self.with_bos(self.encode_part(text))
 
     def encode_part(self, text: str) -> list[int]:
         try:
@@ -75,7 +76,7 @@ class Tokenizer(ABC):
                 tokens: list[int] = []
                 for turn in self._turns(text):
                     tokens += encode_turn(turn)
-                encoded[text] = self._with_bos(tokens)
+                encoded[text] = self.with_bos(tokens)
         return [encoded[text] for text in texts]
 
     def encode_chat(self, prompt: Prompt, system: str | None = None) -> list[int]:
@@ -105,18 +106,38 @@ class Tokenizer(ABC):
                 text = text.replace(marker, marker[0] + _BREAK + marker[1:])
         return text
 
+    def readable(self, prompt: str) -> str:
+        """Without what `as_text` put into it."""
+        return prompt.replace(_BREAK, "")
+
+    def options_with(self, given: Sampling) -> Sampling:
+        """The user's for this model, and over them those of one reply."""
+        usual = self.chat_options
+        variables = {**usual.get("chat_template_kwargs", {}), **given.get("chat_template_kwargs", {})}
+        return usual | given | {"chat_template_kwargs": variables}
+
     def session(self, prompt: Prompt, system: str | None, options: Sampling) -> tuple[str, Session]:
         """A conversation in the template as llama-server writes it, and the parser for the reply.
 
         A last assistant turn is continued.
         """
-        messages = conversation(prompt, system)
-        continues = _ends_with_reply(messages) and not messages[-1].get("tool_calls")
+        messages = [{k: v for k, v in each.items() if k != "steer"} for each in conversation(prompt, system)]
+        is_open = not options.get("add_generation_prompt") and not messages[-1].get("tool_calls")
+        continues = is_open and _ends_with_reply(messages)
         # A template may cut an earlier thought out of a reply by its tags, so replies keep theirs.
         messages = [self._as_texts(each, with_markup=each["role"] != "assistant") for each in messages]
         options = options | {"tools": self._as_texts(options.get("tools"), with_markup=True)}
         session = self._template.session(messages, options, continues)
         return session.prompt(self.as_text), session  # again, since a template can edit a text into a marker
+
+    def turn_ends(self, prompt: Prompt, system: str | None, options: Sampling, turns: Sequence[int]) -> dict[int, int]:
+        """For each of these messages that the template shows, about how many of the prompt's tokens lead to its end."""
+        messages = conversation(prompt)
+        for turn in turns:
+            messages[turn]["content"] += f"{_TURN_END}{turn}{_TURN_END}"
+        pieces = re.split(rf"{_TURN_END}(\d{{1,9}}){_TURN_END}", self.session(messages, system, options)[0])
+        lengths = [len(self.encode(pieces[0])), *(len(self.encode_part(piece)) for piece in pieces[2:-1:2])]
+        return dict(zip(map(int, pieces[1::2]), accumulate(lengths), strict=False))
 
     def render(self, prompt: Prompt, system: str | None = None) -> str:
         """A conversation in the template, up to where the answer begins or goes on. Training and reading use this,
@@ -134,6 +155,11 @@ class Tokenizer(ABC):
             return self.session("Hello", None, {"tools": [_ANY_TOOL]})[0] != self.session("Hello", None, {})[0]
         except Error:
             return False
+
+    @property
+    def template_capabilities(self) -> dict[str, Any]:
+        """As llama.cpp found them by trying it."""
+        return self._template.capabilities if self.template else {}
 
     @cached_property
     def _template(self) -> Template:
@@ -200,7 +226,7 @@ class Tokenizer(ABC):
 
         return can_cut
 
-    def _with_bos(self, tokens: list[int]) -> list[int]:
+    def with_bos(self, tokens: list[int]) -> list[int]:
         if self.bos is not None and (not tokens or (self.adds_bos and tokens[0] != self.bos)):
             return [self.bos, *tokens]
         return tokens

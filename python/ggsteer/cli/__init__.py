@@ -18,8 +18,8 @@ from .commands import add_command
 from .output import say
 lazy from .completion import complete
 
-_NAMES = """train check run chat sweep serve calibrate convert bake bench probe lorra lens sae words list info models
-cache worker completion"""
+_NAMES = """train check run chat sweep serve calibrate convert export bake push bench probe lorra lens sae words
+activations list info models cache worker completion"""
 COMMANDS = _NAMES.split()
 
 

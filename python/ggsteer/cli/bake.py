@@ -17,6 +17,7 @@ lazy from ..api import bake
 def add_options(parser: ArgumentParser) -> None:
     options.add_steering(parser, required=True, known="layers=A-B, layer=N")
     options.add_output(parser, "where to write the model; a Modelfile goes beside it")
+    options.add_device(parser)
     model_options.add_model(parser)
 
 
@@ -24,9 +25,9 @@ def run(arguments: Namespace) -> None:
     output = arguments.output
     options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), kind="model")
     with model_options.load_model(arguments) as model:
-        bake(model, options.rules(arguments, model), output)
+        fidelity = bake(model, options.rules(arguments, model), output, device=arguments.device)
     modelfile = output.with_name(f"{output.stem}.Modelfile")
     if not modelfile.exists():  # one that is there may have been edited, and points at the same name
         with replacing(modelfile) as partial:
             partial.write_text(f"FROM {json.dumps(f'./{output.name}', ensure_ascii=False)}\n", "utf-8")
-    note(f"Wrote {output}. For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
+    note(f"Wrote {output}, which leaves {fidelity}.\nFor Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")

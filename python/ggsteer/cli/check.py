@@ -7,13 +7,13 @@ ggsteer check -hf user/repo:Q4_K_M --device cpu --json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from . import model_options
+from . import model_options, options
 from .output import add_json, show, show_json
 lazy from ..evaluation.checkup import check
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="PyTorch's, to train on: cpu, cuda or mps")
+    options.add_device(parser)
     add_json(parser)
     model_options.add_model(parser)
 

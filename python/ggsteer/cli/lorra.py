@@ -21,7 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--rank", type=int, default=8, metavar="N", help="the adapter's rank (%(default)s)")
     parser.add_argument("--effort", type=float, default=1.0, metavar="X", help="2 takes twice as long, 0.5 half")
     options.add_seed(parser)
-    parser.add_argument("--device", help="PyTorch's: cpu, cuda, mps or auto")
+    options.add_device(parser)
     model_options.add_model(parser)
 
 

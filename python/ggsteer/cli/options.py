@@ -50,8 +50,13 @@ def add_generation(parser: ArgumentParser) -> None:
         "--contrast-strength", type=float, default=Contrast.strength, metavar="S", help="of --contrast (%(default)s)"
     )
     parser.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system prompt, in place of the model's own")
+    add_sampling(parser, f"{USUAL_ANSWER}, after any thought")
+    add_model(parser)
+
+
+def add_sampling(parser: ArgumentParser, usual_limit: str) -> None:
     add = parser.add_argument_group("sampling (the defaults are the model's own, or else llama.cpp's)").add_argument
-    meaning = f"the most tokens in a reply; -1: no limit ({USUAL_ANSWER}, after any thought)"
+    meaning = f"the most tokens in a reply; -1: no limit ({usual_limit})"
     add("-n", "--n-predict", "--max-tokens", dest="max_tokens", type=int, metavar="N", help=meaning)
     add("-s", "--seed", type=int, metavar="N", help="makes sampling repeatable; -1: random")
     for name, number in NUMBERS.items():
@@ -63,7 +68,8 @@ def add_generation(parser: ArgumentParser) -> None:
     add("--grammar", metavar="GBNF", help="rules that the reply must follow")
     add("--grammar-file", type=Path, metavar="FILE", help="a file that holds them")
     add("-j", "--json-schema", type=json_object, metavar="JSON", help="a schema that the answer must fit")
-    add_model(parser)
+    meaning = "a text that ends the reply; may be repeated"
+    add("-r", "--reverse-prompt", "--stop", dest="stop", action="append", metavar="TEXT", help=meaning)
 
 
 def rules(arguments: Namespace, model: Model) -> list[Part]:
@@ -72,8 +78,12 @@ def rules(arguments: Namespace, model: Model) -> list[Part]:
 
 def steering(arguments: Namespace, model: Model) -> list[Part]:
     """The `rules`, with the contrast that `add_generation` adds."""
+    return rules(arguments, model) + contrast(arguments)
+
+
+def contrast(arguments: Namespace) -> list[Part]:
     sides = arguments.contrast
-    return rules(arguments, model) + ([Contrast(sides[0], sides[1], arguments.contrast_strength)] if sides else [])
+    return [Contrast(sides[0], sides[1], arguments.contrast_strength)] if sides else []
 
 
 def sampling(arguments: Namespace) -> Sampling:
@@ -83,6 +93,7 @@ def sampling(arguments: Namespace) -> Sampling:
         if name in Sampling.__optional_keys__ and value is not None
     }
     given.update({name: None for name in ("max_tokens", "seed") if given.get(name) == -1})
+    given["stop"] = list(filter(None, given.get("stop", ()))) or None
     if arguments.grammar_file:
         given["grammar"] = read_text(arguments.grammar_file, "a grammar")
     return checked(given)
@@ -137,6 +148,10 @@ def check_sentence(sentence: str | None) -> None:
 
 def add_output(parser: ArgumentParser, what: str, required: bool = True) -> None:
     parser.add_argument("-o", "--output", type=Path, required=required, metavar="FILE", help=what)
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="PyTorch's: cpu, cuda or mps; the fastest by default")
 
 
 def add_seed(parser: ArgumentParser) -> None:

@@ -10,6 +10,14 @@ class Error(ValueError):
     """Something was refused. The message names the cause and, where there is one, the remedy."""
 
 
+class TooLong(Error):
+    """A prompt of so many `tokens` does not fit the `context`."""
+
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.context = tokens, context
+
+
 class SteeringWarning(UserWarning):
     """The request is obeyed, but it is probably not what was meant."""
 

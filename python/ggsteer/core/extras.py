@@ -9,7 +9,7 @@ from .errors import Error
 _EXTRAS = {
     "train": ["torch", "transformers", "accelerate"],
     "plot": ["matplotlib"],
-    "serve": ["fastapi", "uvicorn"],
+    "serve": ["fastapi", "uvicorn", "prometheus_client"],
     "bench": ["torch", "transformers", "matplotlib", "py3langid"],
 }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,7 @@ class ModelInfo:
     blocks: int
     width: int
     final_norm: Callable[[], Array | None] = field(repr=False, compare=False)
+    path: str | None = field(default=None, repr=False, compare=False)  # of its GGUF file
     _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @cached_property
@@ -50,6 +52,7 @@ class ModelInfo:
     def check(self, vector: Vector, kind: str = "vector") -> None:
         metadata = vector.metadata
         origin = f" It was made for {metadata.model}." if metadata.model else ""
+        origin += (remedy := self.retraining(metadata) if kind == "vector" else "")
         if vector.width != self.width:
             raise Error(f"The {kind} is {vector.width} wide, but {self.name} is {self.width} wide.{origin}")
         if vector.layers[-1] >= self.blocks:
@@ -72,9 +75,18 @@ class ModelInfo:
                 f"The {kind} was made for a {metadata.architecture!r} model, not a {self.architecture!r}.",
             )
         if metadata.model_id and self.identity not in (None, metadata.model_id):
-            self.warn_once(
-                metadata.model_id, f"The {kind} was made for another model ({metadata.model}) of the same shape."
-            )
+            other = f"The {kind} was made for another model ({metadata.model}) of the same shape.{remedy}"
+            self.warn_once(metadata.model_id, other)
+
+    def retraining(self, metadata: Metadata) -> str:
+        """The advice for a dial that was made for another model, if it was made from a sentence."""
+        if not metadata.sentence or not self.path:
+            return ""
+        # With a space before it, a sentence that begins with a dash is not taken for an option.
+        sentence, against = (re.sub("^-", " -", each or "") for each in (metadata.sentence, metadata.against))
+        name = "-".join(re.findall(r"\w+", sentence.casefold())[:5])[:40] or "dial"
+        words = ["ggsteer", "train", sentence, *(["--against", against] if against else [])]
+        return f" To train it for this one: {shlex.join([*words, '-m', self.path, '-o', f'{name}.gguf'])}"
 
     def check_reading(self, reading: Reading, kind: str = "reading") -> None:
         self.check(Vector({reading.layer: reading.direction}, reading.metadata), kind)

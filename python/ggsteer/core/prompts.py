@@ -27,10 +27,16 @@ def conversation(prompt: Prompt, system: str | None = None) -> list[dict[str, An
     for message in given:
         if isinstance(message, Mapping) and message.get("tool_calls"):
             message = {**message, "content": message.get("content") or ""}
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+        if not _is_message(message):
             raise Error(f'A message is {{"role": text, "content": text}}, not {message!r}.')
         messages.append(dict(message))
     return messages
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list if role == "tool" else str)  # a result may refer to tools
 
 
 def after_turns(turns: Sequence[Sequence[str]], question: str) -> list[dict[str, str]]:

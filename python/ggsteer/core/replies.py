@@ -30,6 +30,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class PartialCall:
+    name: str
+    arguments: str  # JSON, as far as it has been written
+    id: str
+
+
+@dataclass(frozen=True)
 class Reply:
     """A model's answer: its `text`, its `tokens`, and in `finish` whether it stopped, ran out or raised an alarm."""
 
@@ -41,6 +48,7 @@ class Reply:
     alarms: list[int | None]  # for each of `watch`: if it is a monitor that fired, at which token
     reasoning: str = ""  # what the model thought before it answered
     tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Token] = field(default_factory=list)  # if asked for: the prompt's tokens after the first
 
     @property
     def message(self) -> dict[str, Any]:

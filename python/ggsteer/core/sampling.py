@@ -19,13 +19,19 @@ class Sampling(TypedDict, total=False):
     stop: str | Sequence[str]
     ignore_end: bool  # never choose the token that ends the reply
     logprobs: int | None  # each token carries its log-probability, and those of this many likeliest tokens
+    post_sampling_probs: bool  # those are as the samplers left them
+    prompt_logprobs: bool  # the prompt's tokens get them too
+    cache_prompt: bool  # False: read the whole prompt again
     json_schema: Mapping[str, Any] | None  # the answer is JSON that fits it
     grammar: str | None  # the reply follows these GBNF rules
     reasoning: Reasoning
     reasoning_budget: int
+    reasoning_effort: str  # such as "low", for a template that has levels
     chat_template_kwargs: Mapping[str, Any]
     tools: Sequence[Mapping[str, Any]] | None  # as in OpenAI's API
     tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    add_generation_prompt: bool  # True: a last assistant turn is answered, not continued. False: no reply is opened.
     samplers: Sequence[str]  # their order
     dry_sequence_breakers: Sequence[str]
     # NUMBERS describes the rest.
@@ -33,6 +39,7 @@ class Sampling(TypedDict, total=False):
     top_k: int
     top_p: float
     min_p: float
+    min_keep: int
     typical_p: float
     top_n_sigma: float
     repeat_last_n: int
@@ -68,6 +75,7 @@ NUMBERS = {
     "top_k": Number(0, 2**31 - 1, "keep the N likeliest tokens; 0: all", key="top_k"),
     "top_p": Number(0, 1.0, "keep the likeliest tokens up to this share; 1: all", key="top_p"),
     "min_p": Number(0, 1.0, "drop tokens below this share of the likeliest; 0: none", key="min_p"),
+    "min_keep": Number(0, 2**31 - 1, "the fewest tokens that those samplers keep"),
     "typical_p": Number(0, 1.0, "keep the most typical tokens up to this share; 1: all", "--typical"),
     "top_n_sigma": Number(-1, 100.0, "keep logits within N deviations of the highest; -1: all", "--top-nsigma"),
     "repeat_last_n": Number(0, _LONGEST, "how many recent tokens the three penalties count", key="penalty_last_n"),
@@ -91,12 +99,17 @@ NUMBERS = {
 _RANGES = {name: number[:2] for name, number in NUMBERS.items()} | {
     "max_tokens": (0, 2**31 - 1),
     "reasoning_budget": (-1, 2**31 - 1),
-    "logprobs": (0, 20),
+    "logprobs": (0, 100),
     "seed": (-(2**63), 2**64),
 }
 _CHOICES = {"reasoning": get_args(Reasoning), "tool_choice": get_args(ToolChoice)}
 _UNSET: tuple[object, ...] = ((), [], False)
-_KINDS: dict[str, Any] = {"grammar": str, "chat_template_kwargs": Mapping, "json_schema": Mapping}
+_KINDS: dict[str, Any] = {
+    "grammar": str,
+    "reasoning_effort": str,
+    "chat_template_kwargs": Mapping,
+    "json_schema": Mapping,
+}
 _KINDS |= dict.fromkeys(["tools", "samplers", "dry_sequence_breakers"], list | tuple)
 
 

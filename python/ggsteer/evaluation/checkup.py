@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ggsteer_convert.bake import check_foldable
+from ggsteer_convert.bake import has_biases
 
 from ..backends.capture import Reads
 from ..backends.interface import Backend
 from ..core.errors import Error
-from ..core.files import file_errors
 from ..core.vector import spell_layers
 from ..training.distill import Distill
 from ..training.lorra import adapted_matrices
@@ -51,10 +50,12 @@ def check(model: Backend, device: str | None = None) -> Iterator[Finding]:
         model.capture([[0, 0]], Reads.of([0], 1, 0))
         return "probes, lenses and training from a data set", {}
 
-    @file_errors()
     def bake() -> _Result:
-        check_foldable(model.info.architecture, int(model.weights.field("{}.expert_count") or 0) > 0)
-        return "into a copy of the model", {}
+        if has_biases(model.info.architecture, int(model.weights.field("{}.expert_count") or 0) > 0):
+            return "into a copy of the model", {}
+        if not model.differentiable(device).writers():
+            raise Error("llama.cpp applies no adapter to the last matrices of its blocks.")
+        return "into a copy of the model, by merging an adapter", {}
 
     def train() -> _Result:
         estimate = estimate_for(model, "distill", Distill(new_task(model, device=device), _TYPICAL))

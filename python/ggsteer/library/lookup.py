@@ -15,7 +15,7 @@ from ..core.progress import note
 from ..core.steering import Reading, Shift
 from ..core.vector import Vector
 from ..interpret.probes.probe import Probe
-from ..store import cache, user_dials
+from ..store import cache, shared_dials, user_dials
 from ..training.recipe import DEFAULT_METHOD, Recipe
 from . import probes as probe_library
 from . import recipes
@@ -62,16 +62,17 @@ class Lookup:
         return is_file(text)
 
     def vector(self, source: str, layer: int | None = None) -> Vector:
-        """A vector's file, or a recipe: its bundled vector if there is one for this model, else trained once."""
+        """A vector's file or repository, or a recipe: its bundled vector for this model, or else trained once."""
         path = user_path(source)
         in_library = is_in_library(source)
         if others := dials_named(source):
             if dial := user_dials.files(self.model.info.metadata()).get(source.casefold()):
                 return Vector.load(dial)
             if not in_library:
-                raise Error(
-                    f"The dial {source!r} is for {Vector.load(others[0]).metadata.model}, not {self.model.info.name}."
-                )
+                info, made_for = self.model.info, Vector.load(others[0]).metadata
+                raise Error(f"The dial {source!r} is for {made_for.model}, not {info.name}.{info.retraining(made_for)}")
+        if shared_dials.is_named(source):
+            return shared_dials.fetch(source, self.model.info)
         if not in_library and path.suffix.lower() != ".toml":
             if not path.exists() and not path.suffix[1:2].isalpha():
                 raise Error(f"{source!r} is neither a file nor in the library. {_vector_hint(source)}")

@@ -1,7 +1,7 @@
 """The vectors and probes that requests may name. A name never leads to a path."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..library import recipes
 from ..library.lookup import Lookup
 from ..model import Model
 from ..store import user_dials
-from ..store.names import slug
+from ..store.names import numbered, short_name, slug
 from .faults import Refusal
 
 _PATIENCE = 2.0  # seconds for which a request waits while another prepares something
@@ -33,12 +33,13 @@ class Catalogue(Lookup):
             if len(set(map(_name, sources))) < len(set(sources)):
                 raise Error(f"Two of these files would have the same name: {', '.join(sources)}.")
         self.vectors = {_name(source): self._files.vector(source) for source in vectors}
+        self.own_files: dict[str, Path] = {}
         for name, file in user_dials.files(model.info.metadata()).items():
-            if name not in self.vectors and (dial := user_dials.readable(file)):
-                self.vectors[name] = dial
+            if dial := user_dials.readable(file):
+                self.own_files[self._offer(slug(name) or "unnamed", dial)] = file
         for name in recipes.files():
-            if name not in self.vectors and (ready := self.ready_vector(name)):
-                self.vectors[name] = ready
+            if ready := self.ready_vector(name):
+                self._offer(name, ready)
         for vector in self.vectors.values():
             model.info.check(vector)
         self._probes = {_name(source): self._files.probe(source) for source in probes}
@@ -49,6 +50,36 @@ class Catalogue(Lookup):
     @property
     def probe_names(self) -> list[str]:
         return sorted({*self._probes, *probe_library.names()})
+
+    def keep(self, dial: Vector, name: str) -> None:
+        """As one of the user's own."""
+        self.own_files[name] = user_dials.save(dial, name)
+        self.vectors = {**self.vectors, name: dial}  # another thread may be going through them
+
+    def rename(self, name: str, wanted: str, reserved: Collection[str]) -> str:
+        file, new = self._own_file(name), short_name(slug(wanted))
+        if new != name and new in {*self.vectors, *recipes.files(), *reserved}:
+            raise Refusal(409, f"There is a dial {new!r} already.", "name")
+        self.own_files[new] = user_dials.rename(file, new)
+        self.own_files = {each: path for each, path in self.own_files.items() if each == new or each != name}
+        self.vectors = {new if each == name else each: vector for each, vector in self.vectors.items()}
+        return new
+
+    def delete(self, name: str) -> None:
+        user_dials.delete(self._own_file(name))
+        del self.own_files[name]
+        self.vectors = {each: vector for each, vector in self.vectors.items() if each != name}
+
+    def _own_file(self, name: str) -> Path:
+        if name not in self.own_files:
+            raise Refusal(404, f"{name!r:.80} is not a dial that was trained here.")
+        return self.own_files[name]
+
+    def _offer(self, name: str, vector: Vector) -> str:
+        """Where another vector has the name, under one like it."""
+        free = next(each for each in numbered(name) if self.vectors.get(each, vector).digest == vector.digest)
+        self.vectors[free] = vector
+        return free
 
     def is_file(self, text: str) -> bool:
         return False

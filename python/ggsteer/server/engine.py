@@ -50,8 +50,12 @@ class Ticket:
                 return
             await self._changed.wait()
 
+    async def finish(self) -> None:
+        async for _ in self.changes():
+            pass
+
     def notify(self, finished: bool) -> None:
-        written = sum(len(job.written) + job.finished for job in self.jobs)
+        written = sum(len(job.progress) + len(job.written) + job.finished for job in self.jobs)
         if finished or (self._streams and written != self._seen):
             self._seen = written
             with suppress(RuntimeError):  # the server has stopped
@@ -74,6 +78,10 @@ class Engine:
     def replies(self) -> int:
         """Being written or waiting."""
         return sum(ticket.count for ticket in self._tickets)
+
+    @property
+    def writing(self) -> int:
+        return sum(bool(job.progress) and not job.finished for ticket in self._tickets for job in ticket.jobs)
 
     async def start(self, build: Build, count: int, streams: bool) -> Ticket:
         """The caller must `release` the ticket."""

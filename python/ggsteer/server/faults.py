@@ -1,10 +1,12 @@
-"""Refusals, in OpenAI's shape."""
+"""Refusals, in a shape that OpenAI's, Anthropic's and llama.cpp's clients all read."""
 
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ..core.errors import Error
+from ..core.errors import Error, TooLong
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class Refusal(Error):
@@ -15,9 +17,13 @@ class Refusal(Error):
 
 def described(fault: Exception) -> dict[str, Any]:
     refusal = fault if isinstance(fault, Refusal) else Refusal(400, str(fault))
-    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(refusal.status, "invalid_request_error")
-    message = str(fault).encode(errors="replace").decode()[:2000]
-    return {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}
+    message, kind = str(fault).encode(errors="replace").decode()[:2000], _TYPES.get(refusal.status)
+    error = {"message": message, "type": kind or "invalid_request_error", "param": refusal.param, "code": refusal.code}
+    if isinstance(fault, TooLong):  # agents look for these words and names, and then shorten their history
+        error["message"] = f"The request exceeds the available context size. {message}"
+        error |= {"type": "exceed_context_size_error", "code": "context_length_exceeded"}
+        return {"type": "error", "error": error | {"n_prompt_tokens": fault.tokens, "n_ctx": fault.context}}
+    return {"type": "error", "error": error}
 
 
 def refused(fault: Exception) -> JSONResponse:

@@ -1,37 +1,50 @@
-"""From a request's fields to the library's rules, readings and sampling options."""
+"""From a request's fields to the library's rules and readings."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from difflib import get_close_matches
 
-import numpy as np
-
-from ..core.sampling import Sampling, checked
-from ..core.steering import Contrast, Gate, Monitor, Part, Reading, Rule, Shift, When
+from ..core.steering import Contrast, Gate, Monitor, Part, Reading, Rule, When
 from ..library import specs
-from ..model import Model
-from .bodies import MOST_RULES, Chat, Completion, ContrastBody, Generating, MonitorBody, RuleBody, Steered
+from .bodies import MOST_RULES, ContrastBody, MonitorBody, RuleBody, Steered
 from .catalogue import Catalogue
 from .faults import Refusal
+from .service import Service
 
-_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "frequency_penalty", "presence_penalty"}
+
+def split_at_plus(text: str) -> list[str]:
+    return re.split(r"(?<![:=<>])(?<!\de)\+", text)  # but not the sign of a number
 
 
-def steering(body: Steered, model: Model, catalogue: Catalogue) -> list[Part]:
-    base, *named = re.split(r"(?<![:=<>])(?<!\de)\+", body.model)  # but not the sign of a number
-    if base.casefold() not in ("default", model.info.name.casefold()):
-        message = f"There is no model {base!r}. Ask for 'default', or with steering 'default+NAME:STRENGTH'."
+def model_name(asked: str, service: Service) -> tuple[str, list[str]]:
+    """The model or preset that is meant, and the dials after it. A client's name for another model means this one."""
+    for name in sorted(service.steering_by_name, key=len, reverse=True):  # which may hold a plus itself
+        if asked.casefold() == name or asked.casefold().startswith(f"{name}+"):
+            return asked[: len(name)], split_at_plus(asked[len(name) :])[1:]
+    base, *dials = split_at_plus(asked)
+    if specs.source_of(base, service.catalogue.is_file).casefold() in service.catalogue.vectors:
+        return service.name, [base, *dials]
+    offered = {name.casefold(): name for name in [*service.settings.presets, *service.catalogue.vectors]}
+    if close := get_close_matches(base.casefold(), offered, 1, 0.8):
+        message = f"There is no model {base!r}. Did you mean {offered[close[0]]!r}?"
         raise Refusal(404, message, "model", "model_not_found")
-    if len(named) + len(body.steer) > MOST_RULES:
+    return service.name, dials
+
+
+def steering(body: Steered, service: Service) -> list[Part]:
+    base, named = model_name(body.model, service)
+    asked = [*named, *(body.steer or ())]
+    if len(asked) > MOST_RULES:
         raise Refusal(400, f"A request may have {MOST_RULES} rules at most, in `model` and `steer` together.", "steer")
-    parts = [_part(part, catalogue) for part in [*named, *body.steer]]
-    if isinstance(body, Generating) and body.logit_bias:
-        bias = np.zeros(model.weights.vocabulary_size, np.float32)
-        for token, change in body.logit_bias.items():
-            model.tokenizer.check(token)
-            bias[token] = change
-        parts.append(Shift(bias))
-    return parts
+    preset = service.steering_by_name[base.casefold()]
+    if preset is None and not named and body.steer is None:
+        return list(service.settings.steer)
+    return [*(preset or ()), *parts(asked, service.catalogue)]
+
+
+def parts(asked: Sequence[str | RuleBody | ContrastBody], catalogue: Catalogue) -> list[Part]:
+    return [_part(each, catalogue) for each in asked]
 
 
 def _part(part: str | RuleBody | ContrastBody, catalogue: Catalogue) -> Part:
@@ -62,19 +75,3 @@ def reading(entry: str | MonitorBody, catalogue: Catalogue) -> Reading:
         )
     probe = catalogue.reading(entry.probe)
     return Monitor(probe.layer, probe.direction, probe.bias, threshold=entry.threshold, stop=entry.stop)
-
-
-def sampling(body: Chat | Completion) -> Sampling:
-    options: Any = body.model_dump(include=_SAME_NAMES | {"seed", "stop"}, exclude_none=True)
-    options.update(ignore_end=body.ignore_eos, max_tokens=body.max_tokens)
-    if isinstance(body, Chat):
-        options["logprobs"] = body.top_logprobs if body.logprobs else None
-        if body.max_completion_tokens is not None:
-            options["max_tokens"] = body.max_completion_tokens
-    else:
-        options["logprobs"] = body.logprobs
-    if options["max_tokens"] is None:
-        del options["max_tokens"]
-    if body.response_format.type != "text":
-        options["json_schema"] = body.response_format.json_schema.schema_
-    return checked(options)

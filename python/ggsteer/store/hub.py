@@ -33,7 +33,7 @@ def cached_files(repository: str, revision: str | None = None) -> dict[str, Path
 def list_files(repository: str, revision: str | None = None) -> list[str]:
     """Those on disk, if the hub cannot be reached."""
     try:
-        with _explained(repository):
+        with explained(repository):
             return huggingface_hub.list_repo_files(repository, revision=revision)
     except Error:
         if local := cached_files(repository, revision):
@@ -44,8 +44,31 @@ def list_files(repository: str, revision: str | None = None) -> list[str]:
 def download(repository: str, name: str, revision: str | None = None) -> Path:
     if local := cached_files(repository, revision).get(name):
         return local
-    with _explained(repository):
+    with explained(repository):
         return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+
+
+def sizes(repository: str) -> dict[str, int]:
+    """Of each file, in bytes. Those on disk, if the hub cannot be reached."""
+    try:
+        with explained(repository):
+            entries = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
+            return {each.path: each.size for each in entries if isinstance(each, huggingface_hub.RepoFile)}
+    except Error:
+        if local := cached_files(repository):
+            return {name: path.stat().st_size for name, path in local.items()}
+        raise
+
+
+def latest(repository: str, name: str) -> Path:
+    """Like `download`, but it asks the hub whether the file has changed."""
+    with explained(repository):
+        return Path(huggingface_hub.HfApi().hf_hub_download(repository, name))
+
+
+def check_logged_in() -> None:
+    if not huggingface_hub.get_token():
+        raise Error("The hub needs to know who you are. Run `hf auth login`, with a token that may write.")
 
 
 def checkpoint_folder(checkpoint: str, revision: str | None = None) -> Path:
@@ -64,7 +87,7 @@ def checkpoint_folder(checkpoint: str, revision: str | None = None) -> Path:
 
 
 @contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def explained(repository: str, action: str = "fetch") -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as fault:
@@ -75,4 +98,4 @@ def _explained(repository: str) -> Iterator[None]:
         raise Error(f"There is no file or public repository named {repository}.") from fault
     except Exception as fault:  # its HTTP client's errors share no base with its own
         reason = str(fault).strip().partition("\n")[0]
-        raise Error(f"Cannot fetch {repository} from the Hugging Face hub: {reason}") from fault
+        raise Error(f"Cannot {action} {repository} on the Hugging Face hub: {reason}") from fault

@@ -1,4 +1,4 @@
-"""The dials that users trained through the server. They are kept in the user's data folder, apart for each model."""
+"""The dials that users trained in the chat or through the server: in their data folder, apart for each model."""
 
 import os
 from pathlib import Path
@@ -27,7 +27,7 @@ def all_files() -> list[Path]:
     return sorted(root().glob("*/*.gguf"))
 
 
-def save(vector: Vector, name: str) -> str:
+def save(vector: Vector, name: str) -> Path:
     """Under `name`, or if another dial has that, under one like it."""
     folder = _folder(vector.metadata)
     try:
@@ -35,8 +35,24 @@ def save(vector: Vector, name: str) -> str:
     except OSError as fault:
         raise Error(f"Cannot write to {folder}: {fault.strerror}. Set GGSTEER_DATA to another folder.") from fault
     free = next(each for each in numbered(name) if not (folder / f"{each}.gguf").exists())
-    vector.save(folder / f"{free}.gguf")
-    return free
+    vector.save(file := folder / f"{free}.gguf")
+    return file
+
+
+def rename(file: Path, name: str) -> Path:
+    if (renamed := file.with_name(f"{name}.gguf")) != file and renamed.exists():
+        raise Error(f"There is a dial {name!r} already.")
+    try:
+        return file.rename(renamed)
+    except OSError as fault:
+        raise Error(f"Cannot rename the dial {file.stem}: {fault.strerror}.") from fault
+
+
+def delete(file: Path) -> None:
+    try:
+        file.unlink(missing_ok=True)
+    except OSError as fault:
+        raise Error(f"Cannot delete the dial {file.stem}: {fault.strerror}.") from fault
 
 
 def readable(file: Path) -> Vector | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ggsteer_convert import Array
 
-from ...core.errors import Error
+from ...core.errors import Error, TooLong
 from ...core.extras import require_extra
 from ...core.prompts import Prompt, Tokens
 from ...core.replies import Reply
@@ -29,7 +29,7 @@ from .context import Context
 from .generation.job import Job, Scoring
 from .generation.loop import Loop
 from .generation.replies import Generation
-from .generation.sampler import Sampler, model_defaults
+from .generation.sampler import Sampler, llama_defaults, model_defaults
 from .placement import PASS_ROWS
 from .plan import Rules
 from .turns import Turns
@@ -87,9 +87,8 @@ class LlamaBackend(Backend):
     def check_length(self, tokens: int) -> None:
         if not 0 < tokens <= self.context_length:
             remedy = "Raise it with -c" if self._cells < self.weights.trained_length else "The model reads no more"
-            raise Error(
-                f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}."
-            )
+            message = f"The prompt has {tokens:,} tokens and the context holds 1 to {self.context_length:,}. {remedy}."
+            raise TooLong(message, tokens, self.context_length) if tokens else Error(message)
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
         jobs = list(map(self.job, requests))
@@ -110,7 +109,14 @@ class LlamaBackend(Backend):
         room = self.context_length - len(tokens) + 1
         job = Generation(request, self.rules(request.steer), self.tokenizer, sampler, room)
         job.checkpoint_at = checkpoint_at
+        for end, steer in request.earlier:  # a contrast or a shift only ever acted on the reply's own tokens
+            job.keep_steering(end, self.rules([part for part in flatten(steer) if isinstance(part, Rule)]))
         return job
+
+    @cached_property
+    def default_sampling(self) -> Sampling:
+        """The value of each sampler's option where a reply gives none."""
+        return llama_defaults() | self._defaults
 
     def _checkpoint_place(self, request: Request) -> int:
         """Just before the reply's opening, which the next turn may write otherwise. 0 where none is needed."""
@@ -272,7 +278,7 @@ def _usual_sequences(weights: Weights) -> int:
 
 
 def check_limits(threads: int | None, parallel: int | None) -> None:
-    limits = [("threads", threads, 1, 512), ("parallel", parallel, 2, MOST_SEQUENCES)]
+    limits = [("threads", threads, 1, 512), ("parallel", parallel, 1, MOST_SEQUENCES)]
     for name, value, low, high in limits:
         if value is not None and not low <= value <= high:
             raise Error(f"{name} must be from {low} to {high:,}, not {value}.")

@@ -67,7 +67,7 @@ class Placement:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = cells and max(cells, PASS_ROWS)  # llama.cpp would shrink the batch to a smaller context
         params.n_batch = params.n_ubatch = PASS_ROWS
-        params.n_seq_max = sequences
+        params.n_seq_max = max(sequences, 2)  # inspecting the graph takes two
         params.kv_unified = True  # several streams would reorder the rows
         params.swa_full = False
         params.type_k, params.type_v = CACHE_TYPES[self.cache_type_k], CACHE_TYPES[self.cache_type_v]

@@ -82,3 +82,14 @@ def as_numbers(raw: Array, kind: int) -> Array:
     values = np.empty(len(raw) // traits.block_bytes * traits.block_values, np.float32)
     traits.to_float(raw.ctypes.data, values.ctypes.data, len(values))
     return values
+
+
+def as_bytes(matrix: Array, kind: int) -> Array:
+    """The reverse of `as_numbers`, for a contiguous float32 matrix."""
+    traits = type_traits(kind)
+    if function("ggml_quantize_requires_imatrix", c_bool, c_int)(kind):
+        raise Error(f"A {traits.name.decode()} matrix cannot be written again. Use a model of 3 bits or more.")
+    raw = np.empty(matrix.size // traits.block_values * traits.block_bytes, np.uint8)
+    quantize = function("ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    quantize(kind, matrix.ctypes.data, raw.ctypes.data, 0, *matrix.shape, None)
+    return raw

@@ -5,7 +5,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ class Weights:
             llama_cpp.llama_model_n_layer(pointer),
             llama_cpp.llama_model_n_embd(pointer),
             partial(_final_norm, self.files),
+            str(self.path),
         )
         self.adapters = Adapters(pointer)
         self.close: Any = lambda: None
@@ -182,6 +183,15 @@ class Vocabulary(Tokenizer):
             shown = b"" if self.is_control(token) else self.piece(token)
             self._in_reply[token] = None if self.ends_reply(token) else shown
         return self._in_reply[token]
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return list(filter(self.ends_reply, range(self.size)))
+
+    def infill_tokens(self, part: str) -> list[int]:
+        """The marker, if there is one, that llama.cpp calls "pre", "suf", "mid", "rep" or "sep"."""
+        token = getattr(llama_cpp, f"llama_vocab_fim_{part}")(self._pointer)
+        return [token] if token >= 0 else []
 
     def is_control(self, token: int) -> bool:
         return llama_cpp.llama_vocab_is_control(self._pointer, token)

@@ -19,7 +19,7 @@ from ...core.probabilities import log_softmax
 from ...core.prompts import Tokens
 from ...core.steering import Steer
 from ...core.vector import Metadata, Vector
-from ..pictures import Grid
+from ..pictures import Drawn, Grid
 from ..unembedding import Unembedding
 
 _LOGITS_AT_ONCE = 2**24
@@ -64,7 +64,7 @@ class Lens:
 
 
 @dataclass(frozen=True)
-class View:
+class View(Drawn):
     """All but `tokens` and `depth` are [layers, tokens], and are about the token that comes next."""
 
     tokens: list[str]

@@ -15,16 +15,22 @@ from ...core.errors import Error
 from ...core.prefix_tree import common_length
 from ...core.prompts import Tokens, conversation
 from ...core.steering import Reading, Steer
+from ..pictures import Drawn, Grid, shade
 from .probe import Framing, Probe
 
 _GAP = "\ufdd1"  # a noncharacter, which stands in for a text to show where its frame puts it
 
 
 @dataclass(frozen=True)
-class Scan:
+class Scan(Drawn):
     score: float  # of the whole text, read as the probe was trained to
     tokens: list[str]
     scores: Array  # one for each token
+
+    def as_grid(self) -> Grid:
+        title = f"Score {self.score:+.2f}. Orange is present, blue absent."
+        hints = [[f"{score:+.2f}" for score in self.scores]]
+        return Grid(title, [""], self.tokens, shade(self.scores)[None], hints=hints)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,63 @@
+// The sliders, and what can be done with one dial.
 import { json, request } from "./api.js";
-import { byId, element, reporting } from "./dom.js";
+import { button, byId, element, reporting } from "./dom.js";
+import { all, save, shown } from "./store.js";
 
 const STEP = 0.05;
-const strengths = new Map();
+const sliders = new Map(); // by name, each with a function that shows its strength
 const signed = (value) => (value > 0 ? "+" : "") + value.toFixed(2);
+export const pathOf = (name) => `dials/${encodeURIComponent(name)}`;
+export const isOffered = (name) => sliders.has(name);
 
 export const steering = () =>
-  [...strengths].filter(([, strength]) => strength).map(([vector, strength]) => ({ vector, strength }));
+  Object.entries(shown.chat.dials)
+    .filter(([vector, strength]) => strength && isOffered(vector))
+    .map(([vector, strength]) => ({ vector, strength }));
 
 export const describe = (rules) => rules.map(({ vector, strength }) => `${vector} ${signed(strength)}`).join(", ");
+
+export function showStrengths() {
+  for (const show of sliders.values()) show();
+  byId("active").textContent = describe(steering());
+}
+
+export function setStrengths(dials) {
+  save(Object.assign(shown.chat, { dials }));
+  showStrengths();
+}
+
+export const turn = (name, strength) => setStrengths({ ...shown.chat.dials, [name]: strength });
+
+function slider(dial) {
+  const { name } = dial;
+  const [min, max] = (dial.range ?? [-1, 1]).map((end) => Number((Math.trunc(end / STEP + Math.sign(end) * 1e-3) * STEP).toFixed(2)));
+  const input = element("input", { id: `slider-${name}`, type: "range", min, max, step: STEP, ariaKeyShortcuts: "0" });
+  const value = button("0", () => turn(name, 0), { className: "plain value", title: "Set to zero", tabIndex: -1, ariaHidden: "true" });
+  const more = button("⋯", () => manage(dial), { ariaLabel: `More for ${name}`, className: "plain more" });
+  const track = element("div", { className: "track" }, input);
+  const row = element("div", { className: "dial" }, element("label", { htmlFor: input.id, title: dial.sentence ?? "" }, name), value, track, more);
+  track.style.setProperty("--zero", min / (min - max) || 0);
+  input.oninput = () => turn(name, input.valueAsNumber);
+  input.addEventListener("keydown", (event) => event.key === "0" && turn(name, 0));
+  sliders.set(name, () => {
+    const strength = Object.hasOwn(shown.chat.dials, name) ? shown.chat.dials[name] : 0;
+    input.value = strength;
+    value.textContent = strength ? signed(strength) : "0";
+    row.classList.toggle("on", strength !== 0);
+  });
+  return row;
+}
+
+// Gives the recipes that have yet to be trained.
+export async function showDials() {
+  const { data, recipes } = await json("vectors");
+  const focused = document.activeElement.id;
+  sliders.clear();
+  byId("dials").replaceChildren(...data.sort((a, b) => b.own - a.own).map(slider));
+  showStrengths();
+  if (focused.startsWith("slider-")) byId(focused)?.focus();
+  return recipes;
+}
 
 async function download(name) {
   const href = URL.createObjectURL(await (await request(`vectors/${encodeURIComponent(name)}`)).blob());
@@ -16,60 +65,43 @@ async function download(name) {
   URL.revokeObjectURL(href);
 }
 
-function slider({ name, sentence, against, range }) {
-  const [lowest, highest] = (range ?? [-1, 1]).map((end) => (Math.trunc(end / STEP + Math.sign(end) * 1e-3) * STEP).toFixed(2));
-  const id = `dial-${name}`;
-  const input = element("input", { id, type: "range", min: lowest, max: highest, step: STEP, value: strengths.get(name) ?? 0 });
-  const title = [sentence, against && `Below zero: ${against}`].filter(Boolean).join("\n");
-  const output = element("output", { ariaHidden: "true" });
-  const save = element("button", { className: "plain", title: "Download", ariaLabel: `Download ${name}` }, "↓");
-  const row = element("div", { className: "dial" }, element("label", { htmlFor: id, title }, name), input, output, save);
-  save.onclick = reporting(() => download(name));
-  input.oninput = () => {
-    strengths.set(name, input.valueAsNumber);
-    output.value = input.valueAsNumber ? signed(input.valueAsNumber) : "0";
-    row.classList.toggle("on", input.valueAsNumber !== 0);
-    byId("active").textContent = describe(steering());
-  };
-  input.oninput();
-  return row;
-}
-
-async function showDials(newest) {
-  const { data, recipes } = await json("vectors");
-  data.sort((a, b) => (b.name === newest) - (a.name === newest));
-  byId("dials").replaceChildren(...data.map(slider));
-  const offer = (recipe) => element("button", { type: "button", className: "plain", onclick: reporting(() => train({ recipe })) }, recipe);
-  const intro = element("span", { className: "quiet" }, "Or train: ");
-  byId("recipes").replaceChildren(...(recipes.length ? [intro, ...recipes.map(offer)] : []));
-}
-
-const train = async (subject) => follow(await json("dials", subject));
-
-async function follow(dial) {
-  byId("training").hidden = false;
-  try {
-    while (dial.status === "training") {
-      byId("stage").textContent = `${dial.stage}…`;
-      byId("training").firstChild.value = dial.progress;
-      await new Promise((resolve) => setTimeout(resolve, 500));
-      dial = await json(`dials/${encodeURIComponent(dial.name)}`);
-    }
-  } finally {
-    byId("training").hidden = true;
-    byId("stage").textContent = "";
+async function rename(old, wanted) {
+  const { name } = await json(pathOf(old), { name: wanted });
+  for (const chat of [shown.chat, ...all().filter(({ id }) => id !== shown.chat.id)]) {
+    chat.dials = Object.fromEntries(Object.entries(chat.dials).map(([each, strength]) => [each === old ? name : each, strength]));
+    for (const rule of chat.turns.flatMap((each) => each.steered.steer)) if (rule.vector === old) rule.vector = name;
+    save(chat);
   }
-  if (dial.error) throw new Error(dial.error);
-  byId("stage").textContent = [`${dial.name} is ready.`, ...dial.notes].join(" ");
-  byId("sentence").value = "";
-  strengths.set(dial.name, 1);
-  await showDials(dial.name);
+  return `slider-${name}`;
 }
 
-export async function startDials() {
-  byId("new-dial").onsubmit = reporting(() => train({ sentence: byId("sentence").value }));
-  byId("reset").onclick = reporting(() => (strengths.clear(), showDials()));
-  await showDials();
-  const underWay = (await json("dials")).data.find((dial) => dial.status === "training");
-  if (underWay) await follow(underWay);
+async function remove(name) {
+  if (!confirm(`Delete the dial ${name} from the server? It would have to be trained again.`)) return `slider-${name}`;
+  await request(pathOf(name), undefined, { method: "DELETE" });
+  turn(name, 0);
+  return "sentence";
+}
+
+function manage({ name, sentence, against, own }) {
+  const dialog = byId("dial-dialog");
+  // The change gives the id of what should have the focus after it.
+  const changing = (change) => async (event) => {
+    event.preventDefault();
+    try {
+      const next = await change();
+      await showDials();
+      dialog.close();
+      byId(next).focus();
+    } catch (fault) {
+      byId("dial-problem").textContent = fault.message;
+    }
+  };
+  byId("dial-title").textContent = byId("dial-name").value = name;
+  byId("dial-sentence").textContent = [sentence, against && `Below zero: ${against}`].filter(Boolean).join("\n");
+  byId("dial-problem").textContent = "";
+  byId("rename").hidden = byId("delete-dial").hidden = !own;
+  byId("rename").onsubmit = changing(() => rename(name, byId("dial-name").value));
+  byId("delete-dial").onclick = changing(() => remove(name));
+  byId("download").onclick = reporting(() => (dialog.close(), download(name)));
+  dialog.showModal();
 }

@@ -1,8 +1,10 @@
-import { json } from "./api.js";
+import { Unreachable, json } from "./api.js";
 import { startChat } from "./chat.js";
-import { startDials } from "./dials.js";
-import { byId, element, reporting } from "./dom.js";
+import { setStrengths } from "./dials.js";
+import { byId, element, hasKeyboard, pause, report, reporting } from "./dom.js";
 import { startLens } from "./lens.js";
+import { shown } from "./store.js";
+import { showOffer, startTraining } from "./training.js";
 
 const VIEWS = ["chat", "lens"];
 
@@ -12,13 +14,28 @@ for (const view of VIEWS) {
       byId(each).hidden = each !== view;
       byId(`show-${each}`).ariaPressed = String(each === view);
     }
+    if (hasKeyboard) byId(view === "chat" ? "message" : "lens-text").focus();
   };
 }
 byId("panel").open = !matchMedia("(max-width: 46rem)").matches;
+byId("reset").onclick = () => setStrengths({});
+
+async function connect() {
+  try {
+    byId("model").textContent = (await json("models")).data[0].name;
+  } catch (fault) {
+    if (!(fault instanceof Unreachable)) throw fault;
+    report(fault.message);
+    return pause(2000).then(reporting(connect));
+  }
+  const probes = (await json("probes")).data.map(({ name }) => element("option", {}, name));
+  byId("probe").replaceChildren(byId("probe").firstChild, ...probes);
+  byId("probe").selectedIndex = 1 + probes.findIndex(({ value }) => value === shown.chat.probe);
+  await showOffer();
+  await startTraining();
+}
+
 startChat();
 startLens();
-reporting(async () => {
-  byId("model").textContent = (await json("models")).data[0].name;
-  byId("probe").append(...(await json("probes")).data.map(({ name }) => element("option", {}, name)));
-  await startDials();
-})();
+byId("enter-key").onclick = reporting(connect);
+reporting(connect)();

@@ -25,6 +25,7 @@ SCHEMAS = [
     {"properties": {name: {"type": "boolean"} for name in "abc"}, "additionalProperties": False},
     {"type": "object", "additionalProperties": {"const": 1}},
     {"type": "array", "minItems": 2, "maxItems": 3},
+    {"type": "array", "prefixItems": [{"type": "boolean"}, {"enum": [1, 2]}], "minItems": 2, "maxItems": 2},
     {"type": "array", "items": {"anyOf": [{"type": "null"}, {"type": "string"}]}, "maxItems": 1},
     {"allOf": [{"$ref": "#/$defs/next"}], "$defs": {"next": NODE}, "title": "A list"},
 ]

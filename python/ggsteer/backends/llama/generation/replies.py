@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
@@ -10,7 +11,7 @@ from ggsteer_convert import Array
 
 from ....core.errors import Error, finite
 from ....core.probabilities import largest, log_softmax
-from ....core.replies import Finish, Reply, Token, ToolCall
+from ....core.replies import Finish, PartialCall, Reply, Token, ToolCall
 from ....core.sampling import USUAL_ANSWER
 from ....core.steering import Monitor
 from ...interface import Request
@@ -31,13 +32,13 @@ class _Text:
             raise Error(f"A stop is a text that is not empty, not {stops!r}.")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self.stopped = ""  # by which text
 
     def add(self, piece: bytes, final: bool) -> str:
         text = self._held + self._decoder.decode(piece, final)
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
+            place, self.stopped = min(found)
+            return text[:place]
         ready = len(text)
         if self._stops and not final:
             ready = next(i for i in range(ready + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
@@ -67,17 +68,32 @@ class Generation(Job):
         self._limit = room if (limit := options.get("max_tokens", USUAL_ANSWER)) is None else limit
         self._thinks_freely = "max_tokens" not in options
         self._logprobs = options.get("logprobs")
+        self._is_post_sampling = options.get("post_sampling_probs", False)
+        self._has_tools = bool(options.get("tools"))
         self._tool_calls: list[ToolCall] = []
+        self.calls_so_far: list[PartialCall] = []
+        self._scored: list[Token] = []
+        self.may_reuse = options.get("cache_prompt", True)
+        if options.get("prompt_logprobs"):
+            self.next_output = 0
         self.writing = session.part if session else "answer"
         self._monitors = [(n, each) for n, each in enumerate(watch) if isinstance(each, Monitor)]
         self._monitored: list[list[float]] = [[] for _ in watch]
         self.alarms: list[int | None] = [None] * len(watch)
         self.written: list[Token] = []
         self.finish: Finish = "length"
-        self.finished = self._limit == 0
+        self.finished = self._limit == 0 and not options.get("prompt_logprobs")
+        self.last_written_at = 0.0
         self.runs_ahead = True  # else it pauses after each token
 
     def receive(self, context: Context, row: int, logits: Array, likeliest: int) -> None:
+        if self.next_output < self.prompt_length:
+            given = Token(self.tokens[self.next_output], "")
+            self._scored.append(_with_logprobs(given, logits, self._logprobs or 0))
+            return
+        if self._limit == 0:
+            self.finished = True
+            return
         token = self._sampler.choose(context, row, logits, likeliest)
         while (ended := (piece := self._tokenizer.in_reply(token)) is None) and self._ignore_end:
             logits[token] = -math.inf
@@ -91,19 +107,31 @@ class Generation(Job):
             return
         piece = self._tokenizer.piece(token) if token in self._markup else piece or b""
         thought, text = "", self._text.add(piece, last)
+        stopped = bool(self._text.stopped)
         if session := self._session:
-            thought, text = session.feed(text, token if text.encode() == piece else -1, last or self._text.stopped)
+            thought, text = session.feed(text, token if text.encode() == piece else -1, last or stopped)
             self.writing = session.part
-            self._tool_calls = session.tool_calls if ended or self._text.stopped else []
+            self.calls_so_far = session.calls_so_far if self._has_tools else []
+            self._tool_calls = session.tool_calls if ended or stopped else []
         self.wanted = self.runs_ahead
         if not ended:
             self.tokens.append(token)
         if text or thought or not ended:
             chosen = Token(token, text, readings, reasoning=thought)
-            self.written.append(chosen if self._logprobs is None else _with_logprobs(chosen, logits, self._logprobs))
-        if ended or self._text.stopped:
+            self.last_written_at = time.perf_counter()
+            self.written.append(chosen if self._logprobs is None else self._rated(chosen, logits, self._logprobs))
+        if ended or stopped:
             self.finish = "stop"
-        self.finished = last or self._text.stopped
+        self.finished = last or stopped
+
+    @property
+    def stop_text(self) -> str:
+        """The one that ended it, if any did."""
+        return self._text.stopped
+
+    @property
+    def filled_context(self) -> bool:
+        return self.finish == "length" and len(self.written) == self._room
 
     def reply(self) -> Reply:
         if self.fault:
@@ -111,7 +139,13 @@ class Generation(Job):
         tokens = list(self.written)
         text, thought = "".join(token.text for token in tokens), "".join(token.reasoning for token in tokens)
         counts = self.prompt_length, self.cached_tokens
-        return Reply(text, tokens, self.finish, *counts, list(self.alarms), thought, self._tool_calls)
+        return Reply(text, tokens, self.finish, *counts, list(self.alarms), thought, self._tool_calls, self._scored)
+
+    def _rated(self, token: Token, logits: Array, count: int) -> Token:
+        if not self._is_post_sampling:
+            return _with_logprobs(token, logits, count)
+        logprobs = {each: math.log(probability) for each, probability in self._sampler.candidates(count).items()}
+        return replace(token, logprob=logprobs.get(token.id, -math.inf), likeliest=tuple(logprobs.items())[:count])
 
     def _must_stop(self, readings: Sequence[float] | None, last: bool) -> bool:
         stops = False

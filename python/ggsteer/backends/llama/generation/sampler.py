@@ -23,6 +23,12 @@ _NATIVE = {*NUMBERS, "samplers", "dry_sequence_breakers", "grammar", "reasoning_
 _AFTER_TOP_K = {"top_k", "top_p", "min_p", "temperature"}  # they never choose a token that top-k has dropped
 
 
+def llama_defaults() -> Sampling:
+    usual: Any = bridge().Options()
+    found: Any = {name: getattr(usual, name) for name in sorted(_NATIVE)}
+    return found
+
+
 def model_defaults(weights: Weights) -> Sampling:
     """The sampling options that its file carries."""
     found: Any = {}
@@ -53,7 +59,9 @@ class Sampler:
                 native.grammar = bridge().schema_grammar(as_enforced(schema))
             changed = {name for name in _NATIVE if getattr(native, name) != getattr(usual, name)}
             # The chain spends most of its time listing the vocabulary, which the commonest settings can do without.
-            is_plain = changed <= _AFTER_TOP_K and not _suppresses_tokens(weights)
+            is_plain = changed <= _AFTER_TOP_K and not (
+                _suppresses_tokens(weights) or options.get("post_sampling_probs")
+            )
             self._is_greedy = is_plain and native.temperature < 1e-6
             self._head = native.top_k if is_plain else 0
             with Quiet() as log:
@@ -72,6 +80,10 @@ class Sampler:
             return _tap.sample_head(address("llama_sampler_apply"), self._native.chain, logits, self._head)
         with _following_grammar():
             return self._native.sample(context.address, row)
+
+    def candidates(self, most: int) -> dict[int, float]:
+        """With `post_sampling_probs`: the likeliest tokens of the last choice, and the chosen one."""
+        return dict(self._native.candidates(most))
 
     def accept(self, token: int) -> None:
         if not self._is_greedy and not self._head:  # those two remember nothing

@@ -52,6 +52,8 @@ def check_choices(whole: Mapping[str, Any], resolve: Callable[[str], Any]) -> No
 def _choices(schema: Any, resolve: Callable[[str], Any]) -> Iterator[Mapping[str, Any]]:
     if schema is True:
         yield _ANYTHING
+    elif isinstance(schema, list):  # a tuple's places, any of which may be the one
+        yield from _choices({"anyOf": schema}, resolve)
     elif "$ref" in schema:
         yield from _choices(resolve(schema["$ref"]), resolve)
     elif "enum" in schema or "const" in schema:

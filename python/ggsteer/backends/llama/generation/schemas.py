@@ -15,6 +15,7 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$schema"
 _COUNTS = {"minItems", "maxItems", "minLength", "maxLength"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}  # of integers only
 _TYPED = {"type", "properties", "required", "additionalProperties", "items", *_COUNTS}
+_OF_A_TUPLE = {"type", "prefixItems", "items", "minItems", "maxItems"}
 _TYPES = ["object", "array", "string", "number", "boolean", "null"]
 _FORMATS = ("date", "time", "date-time", "uuid")
 
@@ -40,6 +41,10 @@ def as_enforced(whole: Mapping[str, Any]) -> str:
             return {"$ref": f"#/$defs/{referred[pointer]}"}
         if keywords == {"anyOf"} or (keywords == {"allOf"} and len(schema["allOf"]) == 1):
             return {"anyOf": list(map(spelled, schema[keywords.pop()]))}
+        if isinstance(places := schema.get("prefixItems", schema.get("items")), list):  # a tuple
+            fits = schema.get("minItems", 0) <= len(places) <= schema.get("maxItems", _MOST_REPEATS)
+            if fits and schema.get("type", "array") == "array" and keywords <= _OF_A_TUPLE:
+                return {"type": "array", "items": list(map(spelled, places))}
         enforced = _TYPED | (_BOUNDS if schema.get("type") == "integer" else set())
         if others := keywords - enforced - ({"format"} if schema.get("format") in _FORMATS else set()):
             raise Error(f"a grammar cannot enforce {min(others)!r} there")

@@ -22,6 +22,8 @@ class Slot:
 
     def common_with(self, job: Job) -> int:
         """A token is reused only if it, and all before it, would be steered the same way now."""
+        if not job.may_reuse:
+            return 0
         steered_alike = common_length(self.terms, job.terms[: common_length(self.tokens, job.tokens)])
         return min(steered_alike, job.next_output)
 
@@ -59,13 +61,16 @@ class Slots:
             if source:
                 self._context.share(source.sequence, sequence, reused)
         self.held[job] = Slot(sequence, job.tokens, job.terms, reused)
-        job.cached_tokens = min(reused, job.prompt_length)
+        if not job.progress:
+            job.cached_tokens = min(reused, job.prompt_length)
+        job.note_read(reused)
         return True
 
     def advance(self, job: Job, count: int) -> None:
         """Notes that so many more of its tokens are in the cache."""
         slot = self.held[job]
         slot.length += count
+        job.note_read(slot.length)
         if slot.length == job.checkpoint_at:
             checkpoints = self._checkpoints
             checkpoints[slot.sequence, slot.length] = self._context.checkpoint(slot.sequence)

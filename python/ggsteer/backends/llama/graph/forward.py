@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,18 +16,20 @@ from ....core.errors import Error
 from ....core.files import file_errors
 from ....core.prefix_tree import PrefixTree
 from ....core.prompts import Tokens
+from ....core.sites import Site
 from ...capture import Reads
-from ...differentiable import Differentiable
+from ...differentiable import Differentiable, Hook, Writer
 from ...interface import Backend
 from ...torch_devices import choose_device, free_memory
 from ..batch import Rows
 from ..model_files import release_pages
 from ..weights import Weights
+from . import sites
 from .matrices import Matrices
 from .nodes import Graph, Node
 from .parsing import PLACEHOLDER
 from .recording import record
-from .replay import Replay, multiplied_weights
+from .replay import Hooks, Replay, multiplied_weights
 
 _HOST_ACTIVATIONS = 0.7 * 2**30  # bytes that one pass keeps for its backward pass, at most
 _RECORDINGS = 16  # kept, since a fit comes back to its batches
@@ -47,6 +50,7 @@ class GraphForward(Differentiable):
             raise Error("An adapter's file has changed since the model loaded it. Give it to `adapt` again.")
         self._shares_prefixes = not loaded.is_recurrent
         self._recordings: dict[object, tuple[Graph, Tensor]] = {}
+        self._places: WeakKeyDictionary[Graph, dict[Site, tuple[Node, tuple[int, ...]]]] = WeakKeyDictionary()
 
         tokens = np.random.default_rng(0).integers(min(self.vocabulary_size, 1000), size=(3, 8)).tolist()
         prompts, replies = [tokens[0], tokens[0][:5]], tokens[1:]
@@ -71,6 +75,9 @@ class GraphForward(Differentiable):
         self.attach(matrices, 1, 1.0)
         graph, _ = self._recorded([[0]], [[0]], all_outputs=False)
         applied = {node.detail for node in graph.needed_for([graph.logits]) if node.op == "PARAMETER"}
+        self._weights.adapters.choose(self._lora)
+        self._recordings.clear()
+        self.parameters = {}
         return {name: shape for name, shape in matrices.items() if f"{name}.lora_a" in applied}
 
     @file_errors()
@@ -90,6 +97,23 @@ class GraphForward(Differentiable):
             for side, shape in zip("ab", pair, strict=True)
         }
 
+    def writers(self) -> list[Writer]:
+        adaptable = self.adaptable()
+        return [
+            each for each in sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks) if each.matrix in adaptable
+        ]
+
+    def around(
+        self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
+    ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        graph = self._recorded_apart([tokens])
+        nodes = [sites.around(graph, writer) for writer in writers]
+        wanted = [node for each in nodes for node in each if node]
+        rows = {
+            node: v.reshape(len(tokens), -1) for node, v in zip(wanted, self._replay(graph, wanted, add), strict=True)
+        }
+        return [(rows[inputs], rows[product], rows[added] if added else None) for inputs, product, added in nodes]
+
     def _logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], add: Mapping[int, Tensor]) -> Tensor:
         graph, rows = self._recorded(prompts, replies, all_outputs=False)
         self._check_shown(list(add))
@@ -104,10 +128,45 @@ class GraphForward(Differentiable):
         tokens = math.prod(graph.logits.shape[:3])
         return torch.stack([_by_token(output, tokens)[rows.to(self.device)] for output in outputs], 1)
 
-    def _replay(self, graph: Graph, results: list[Node], add: Mapping[int, Tensor]) -> list[Tensor]:
+    def _hooked(
+        self,
+        texts: Sequence[Tokens],
+        add: Mapping[int, Tensor],
+        hooks: Mapping[Site, Hook],
+        known: Mapping[Site, Tensor],
+        read: Sequence[Site] | None,
+    ) -> list[Tensor]:
+        graph, outer = self._recorded_apart(texts), (len(texts), len(texts[0]))
+        self._check_shown(list(add))
+        places = {site: self._located(graph, site) for site in {*hooks, *known, *(read or ())}}
+
+        def by_token(site: Site, value: Tensor) -> Tensor:
+            return value.reshape(*outer, *places[site][1])
+
+        def hooked(site: Site) -> Hook:
+            return lambda value: hooks[site](by_token(site, value)).reshape(value.shape)
+
+        results = [graph.logits] if read is None else [places[site][0] for site in read]
+        given = {places[site][0]: value.reshape(places[site][0].shape) for site, value in known.items()}
+        values = self._replay(graph, results, add, {places[site][0]: hooked(site) for site in hooks}, given)
+        return [values[0].reshape(*outer, -1)] if read is None else list(map(by_token, read, values, strict=True))
+
+    def _located(self, graph: Graph, site: Site) -> tuple[Node, tuple[int, ...]]:
+        if site not in (places := self._places.setdefault(graph, {})):
+            places[site] = sites.locate(graph, site)
+        return places[site]
+
+    def _replay(
+        self,
+        graph: Graph,
+        results: list[Node],
+        add: Mapping[int, Tensor],
+        hooks: Hooks | None = None,
+        known: Mapping[Node, Tensor] | None = None,
+    ) -> list[Tensor]:
         free = free_memory(self.device)
         budget = min(_HOST_ACTIVATIONS, free / 4) if self.device.type == "cpu" else free / 3
-        nodes = graph.needed_for(results)
+        nodes = graph.needed_for(results, known or {})
         supplied: dict[object, Tensor] = dict([*add.items(), *self.parameters.items()])
         given = {
             node: supplied[node.detail].reshape(node.shape)
@@ -115,7 +174,9 @@ class GraphForward(Differentiable):
             if node.op == "PARAMETER" and node.detail in supplied
         }
         try:
-            return Replay(self._matrices, self.device, budget).run(nodes, results, given)
+            return Replay(self._matrices, self.device, budget, hooks or {}).run(
+                nodes, results, {**given, **(known or {})}
+            )
         except NotImplementedError as fault:
             raise self._refusal(f"its graph uses the operation {fault}, for which ggsteer has no gradient") from fault
 
@@ -124,10 +185,26 @@ class GraphForward(Differentiable):
     ) -> tuple[Graph, Tensor]:
         """The graph, and which of its output rows each prompt's last token and each reply's tokens are."""
         key = all_outputs, *map(tuple, prompts), *map(tuple, replies)
+        return self._remembered(key, lambda: self._record(prompts, replies, all_outputs))
+
+    def _recorded_apart(self, texts: Sequence[Tokens]) -> Graph:
+        """With a row for each token of each text, in order, even where they begin alike."""
+
+        def record_apart() -> tuple[Graph, Tensor]:
+            rows = Rows()
+            for sequence, text in enumerate(texts):
+                rows.add(text, 0, sequence)
+            if not (graph := record(self._weights, rows)):
+                raise self._refusal("llama.cpp does not evaluate a batch of it as one graph")
+            return graph, torch.arange(len(rows.tokens))
+
+        return self._remembered(tuple(map(tuple, texts)), record_apart)[0]
+
+    def _remembered(self, key: object, make: Callable[[], tuple[Graph, Tensor]]) -> tuple[Graph, Tensor]:
         if key not in self._recordings:
             if len(self._recordings) == _RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
-            self._recordings[key] = self._record(prompts, replies, all_outputs)
+            self._recordings[key] = make()
         return self._recordings[key]
 
     def _record(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], all_outputs: bool) -> tuple[Graph, Tensor]:

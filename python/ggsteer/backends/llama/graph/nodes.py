@@ -3,7 +3,7 @@
 Shapes and strides always have four entries and run from the outermost axis, so they are ggml's `ne` and `nb` reversed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,15 +67,16 @@ class Node:
         return values.tolist()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     nodes: list[Node]  # each after its sources
     logits: Node
     blocks: dict[int, Node]  # their outputs
 
-    def needed_for(self, results: Iterable[Node]) -> list[Node]:
+    def needed_for(self, results: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
+        """Without those whose values are `known`, and what only they need."""
         needed: set[Node | None] = set(results)
         for node in reversed(self.nodes):
-            if node in needed:
+            if node in needed and node not in known:
                 needed.update(node.sources)
-        return [node for node in self.nodes if node in needed]
+        return [node for node in self.nodes if node in needed and node not in known]

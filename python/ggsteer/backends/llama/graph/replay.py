@@ -1,7 +1,7 @@
 """One pass of a recorded graph in PyTorch, within a budget for what the backward pass needs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,23 +18,25 @@ _PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 _OWN = ("WEIGHT", "CONSTANT", "PARAMETER", "BLOCK")
 _SAVED_SHARE = 0.75  # of all the nodes' values: what autograd keeps for the backward pass, and the gaps in between
 
+type Hooks = Mapping[Node, Callable[[Tensor], Tensor]]  # each gives what takes the place of its node's value
 type _Groups = list[tuple[Stored, int]]  # each matrix, and how many consecutive rows it multiplies
 
 
 class Replay:
     """Past `budget` bytes, blocks are computed again in the backward pass, but for as many products as fit."""
 
-    def __init__(self, matrices: Matrices, device: torch.device, budget: float) -> None:
+    def __init__(self, matrices: Matrices, device: torch.device, budget: float, hooks: Hooks) -> None:
         self._matrices = matrices
         self._device = device
-        self._budget = budget
+        self._budget = math.inf if hooks else budget  # a hook must run once, and inside autograd's graph
+        self._hooks = hooks
         self._last_use: dict[Node, Node] = {}
         self._learning: set[Node] = set()  # the nodes that a gradient passes through
         self._products: dict[Node, Tensor] = {}
         self._room = torch.empty(0, dtype=torch.uint8)  # for them
 
     def run(self, nodes: Sequence[Node], results: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Tensor]:
-        """`given` holds the PARAMETER nodes' values. Raises NotImplementedError with an operation that it lacks."""
+        """`given` holds the values of nodes that are not computed. Raises NotImplementedError for an unknown one."""
         if unknown := {node.op for node in nodes if not _is_known(node)}:
             raise NotImplementedError(", ".join(sorted(unknown)))
         self._last_use = {source: node for node in nodes for source in node.sources if source and source not in results}
@@ -83,7 +85,8 @@ class Replay:
     def _block(self, nodes: Sequence[Node], values: dict[Node, Tensor]) -> None:
         for node in nodes:
             if node.op not in ("WEIGHT", "PARAMETER"):
-                values[node] = self._evaluate(node, values)
+                value = self._evaluate(node, values)
+                values[node] = self._hooks[node](value) if node in self._hooks else value
             for source in node.sources:
                 if source and self._last_use.get(source) is node:
                     values.pop(source, None)

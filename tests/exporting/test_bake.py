@@ -4,6 +4,7 @@ import pytest
 import ggsteer
 import tiny
 from ggsteer import Error
+from ggsteer.core.probabilities import divergence
 from reference import stock_logits
 from tiny import all_logits, distance, random_tokens, random_vector
 
@@ -44,11 +45,24 @@ def test_a_split_model_becomes_one_file(tmp_path):
     assert_bakes(tmp_path / "m-00001-of-00003.gguf", tmp_path / "baked.gguf")
 
 
-@pytest.mark.parametrize(
-    ("kind", "cause"), [("qwen3", "'qwen3'"), ("gemma3", "'gemma3'"), ("experts", "mixture of experts")]
-)
-def test_refused_where_no_bias_is_read(gguf_of, tmp_path, kind, cause):
-    with ggsteer.load(gguf_of(kind)) as model, pytest.raises(Error, match=cause):
+@pytest.mark.filterwarnings("ignore:It steers less exactly")
+@pytest.mark.parametrize("quantization", ["F16", "Q4_0"])
+def test_an_update_is_merged_where_no_bias_is_read(tmp_path, quantization):
+    source = tiny.write_checkpoint(tmp_path, tiny.llama_config("Olmo2Config"))
+    vector, baked = random_vector(1, range(1, 5)), tmp_path / "baked.gguf"
+    with ggsteer.load(f"{source}:{quantization}", threads=1) as model:
+        ggsteer.bake(model, vector, baked, device="cpu")
+        tokens, original = model.tokenizer.encode_chat("Which river is the longest?"), model.weights.path
+    steered, plain = stock_logits(original, tokens, vector), stock_logits(original, tokens)
+    assert divergence(steered, stock_logits(baked, tokens)).mean() < 0.15 * divergence(steered, plain).mean()
+    before, after = ({t.name: t.data.tobytes() for t in gguf.GGUFReader(p).tensors} for p in (original, baked))
+    assert {name for name in after if before[name] != after[name]} == {f"blk.{n}.ffn_down.weight" for n in range(1, 5)}
+    assert baked.stat().st_size <= 1.15 * original.stat().st_size
+
+
+def test_a_copy_that_does_not_steer_is_not_written(gguf_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("ggsteer_convert.bake.Source.biases", lambda source, directions: {})
+    with ggsteer.load(gguf_of("llama")) as model, pytest.raises(Error, match=r"would leave 100\.0%"):
         ggsteer.bake(model, VECTOR, tmp_path / "baked.gguf")
     assert not list(tmp_path.iterdir())
 

@@ -1,0 +1,118 @@
+"""Finds a site in a recorded graph by the matrices that border it, so that no architecture needs a rule of its own."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from ....core.errors import Error
+from ....core.sites import Site
+from ...differentiable import Writer
+from .nodes import Graph, Node
+
+# The last matrices of a block's two parts. A recurrent block's mixer counts as its attention.
+_LAST_MATRICES = {
+    "attention": r"attn_output(_b)?|ssm_out|shortconv\.out_proj|time_mix_output",
+    "mlp": r"ffn_down(_exps|_shexp)?|channel_mix_value",
+}
+_PART_OF = {"attention": "attention", "head": "attention", "mlp": "mlp", "neuron": "mlp"}
+
+
+def products_of(graph: Graph, part: str, layer: int) -> list[Node]:
+    name = re.compile(rf"blk\.{layer}\.({_LAST_MATRICES[part]})\.weight")
+    products = (node for node in graph.nodes if node.op in ("MUL_MAT", "MUL_MAT_ID"))
+    return [
+        node for node in products if (first := _source(node, 0)).op == "WEIGHT" and name.fullmatch(first.detail.name)
+    ]
+
+
+def locate(graph: Graph, site: Site) -> tuple[Node, tuple[int, ...]]:
+    """Its node, and the shape of one token's values."""
+    tokens = math.prod(graph.logits.shape[:3])
+    node, heads = _node(graph, site)
+    size = math.prod(node.shape) // tokens
+    if site.kind in ("residual", "attention", "mlp") and size != node.shape[3]:
+        raise Error(f"This model has several residual streams, so it has no single {site.kind} site.")
+    return node, (heads, size // heads) if heads else (size,)
+
+
+def writers(graph: Graph, blocks: int) -> Iterator[Writer]:
+    """Not those of experts."""
+    for layer in range(blocks):
+        by_part = {part: products_of(graph, part, layer) for part in _LAST_MATRICES}
+        for part, products in by_part.items():
+            if len(products) == 1 and products[0].op == "MUL_MAT":
+                site = Site("mlp" if part == "mlp" else "attention", layer)
+                try:
+                    is_shown = bool(locate(graph, site))
+                except Error:
+                    is_shown = False
+                depth = layer + (0.5 if part == "attention" and by_part["mlp"] else 1)
+                yield Writer(_source(products[0], 0).detail.name, site, depth, is_shown)
+
+
+def around(graph: Graph, writer: Writer) -> tuple[Node, Node, Node | None]:
+    (product,) = products_of(graph, writer.site.kind, writer.site.layer)
+    with_bias = (
+        node
+        for node in graph.nodes
+        if node.op == "ADD" and node.sources[0] is product and _source(node, 1).op == "WEIGHT"
+    )
+    return _source(product, 1), next(with_bias, product), locate(graph, writer.site)[0] if writer.is_shown else None
+
+
+def _node(graph: Graph, site: Site) -> tuple[Node, int]:
+    if site.kind == "residual":
+        if site.layer not in graph.blocks:
+            raise Error(f"The model's graph does not show the output of block {site.layer}.")
+        return graph.blocks[site.layer], 0
+    part = _PART_OF[site.kind]
+    if not (products := products_of(graph, part, site.layer)):
+        raise Error(f"Block {site.layer} has no {part} that ggsteer can find.")
+    if site.kind == part:
+        return _contribution(graph, products, site), 0
+    if len(products) > 1 or products[0].op != "MUL_MAT":
+        raise Error(f"Block {site.layer} has several last matrices, as experts do, so it has no fixed {site.kind}s.")
+    inputs = _unviewed(_source(products[0], 1))
+    if site.kind == "neuron":
+        return inputs, 0
+    earlier = graph.blocks.get(site.layer - 1)
+    own = graph.needed_for([inputs], [earlier] if earlier else [])
+    if not (attentions := [node for node in own if node.op == "FLASH_ATTN_EXT"]):
+        raise Error(f"Block {site.layer} has no attention heads that ggsteer can find.")
+    return inputs, attentions[-1].shape[2]
+
+
+def _contribution(graph: Graph, products: list[Node], site: Site) -> Node:
+    """The first sum of these products with something that their input has no part in: the residual stream."""
+    after_all = set.intersection(*(_descendants(graph, [product]) for product in products))
+    after_inputs = _descendants(graph, [_unviewed(_source(product, 1)) for product in products])
+    for node in graph.nodes:
+        if node.op == "ADD" and node in after_all:
+            for own, other in (node.sources, node.sources[::-1]):
+                if own and other and own in after_all and other not in after_inputs and other.op != "WEIGHT":
+                    return own
+    raise Error(f"The model's graph does not show what block {site.layer}'s {site.kind} adds.")
+
+
+def _descendants(graph: Graph, nodes: Iterable[Node]) -> set[Node]:
+    """With the nodes themselves."""
+    found = set(nodes)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.sources):
+            found.add(node)
+    return found
+
+
+def _unviewed(node: Node) -> Node:
+    """Each reader of a reshaped value has a view of its own, as an adapter has, and an edit must reach them all."""
+    strides = tuple(math.prod(node.shape[axis + 1 :]) for axis in range(4))
+    if node.op != "VIEW" or math.prod(node.shape) != math.prod((whole := _source(node, 0)).shape):
+        return node
+    is_plain = all(size == 1 or a == b for size, a, b in zip(node.shape, node.detail.strides, strides, strict=True))
+    return whole if is_plain else node
+
+
+def _source(node: Node, place: int) -> Node:
+    source = node.sources[place]
+    assert source
+    return source
