@@ -18,7 +18,7 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 import ggsteer
-from ggsteer.cli import chat_input, output
+from ggsteer.cli import chat_input, main, output
 from ggsteer.core import progress
 from ggsteer.store import user_dials
 from tiny import random_vector
@@ -108,9 +108,17 @@ def test_chat_is_saved_loaded_and_undone(cli, model, greedy, vector, monkeypatch
     history = [system, hi, reply | {"steer": VECTOR}, {"role": "user", "content": "More"}]
     assert chat(f"/load {file}", "More")[0] == answer(model, history) + "\n"
     assert "would be lost" in chat(f"/save {file}", fails=True)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"Hi\n/load {file}"))
+    assert main(["chat", *map(str, greedy)]) == 1
     file.write_text(json.dumps([hi, reply | {"steer": ["gone"]}]), "utf-8-sig")
     assert "Going on without gone" in chat(f"/load {file}", "/regen")[1]
-    for content in ["{", '{"messages": 3}', '[{"role": "user"}]', '[{"role": "user", "content": "", "steer": 1}]']:
+    for content in [
+        "{",
+        '{"steer": false, "messages": []}',
+        '{"messages": 3}',
+        '[{"role": "user"}]',
+        '[{"role": "user", "content": "", "steer": 1}]',
+    ]:
         file.write_text(content)
         assert "not a saved conversation" in chat(f"/load {file}", fails=True)
 

@@ -205,6 +205,28 @@ def test_samplers_are_the_librarys(server, model):
         assert len(token["top_probs"]) <= 3 and sum(each["prob"] for each in token["top_probs"]) == pytest.approx(1)
 
 
+def test_zero_and_llama_cpps_own_defaults_change_nothing(server):
+    def tokens(**more):
+        return server.call("/completion", {"prompt": "a", "return_tokens": True, **more, "n_predict": 12})[1]["tokens"]
+
+    plain = tokens(temperature=0)
+    assert (
+        tokens(temperature=0, logit_bias={plain[0]: 0}) == plain != tokens(temperature=0, logit_bias={plain[0]: False})
+    )
+    usual = server.call("/props")[1]["default_generation_settings"]["params"] | {"temperature": 5, "top_k": 40.0}
+    assert tokens(**usual) != tokens(**usual)  # its seed means a random one
+    assert server.call("/completion", {"prompt": "a", "temperature": 10**400})[0] == 400
+
+
+def test_a_namespaced_call_that_is_cut_short_is_not_complete(gpt):
+    tools = [{"type": "namespace", "name": "sky", "description": "", "tools": [{"type": "function", **FUNCTIONS[1]}]}]
+    asked = {"model": "m", "input": "Hi", "tools": tools, "tool_choice": "required", "extra_body": CALLING}
+    (call,) = (whole := gpt.responses.create(**asked)).output
+    assert (call.namespace, call.name, call.status) == ("sky", "weather", "completed")
+    events = gpt.responses.create(**asked, stream=True, max_output_tokens=whole.usage.output_tokens - 17)
+    assert [event.item.status for event in events if event.type == "response.output_item.done"] == ["incomplete"]
+
+
 def test_fields_that_ask_for_nothing_are_accepted(server):
     """In the manner of SillyTavern, which sends the fields of every program that it knows."""
     own = {"prompt": "abc", "n_predict": 9, "repeat_penalty": 1.5, "seed": 1, "stop": ["zzz"]}

@@ -87,7 +87,8 @@ def settled(page):
 
 def send(page, text):
     page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
+    with page.expect_request(CHAT):
+        page.keyboard.press("Enter")
     return settled(page)
 
 
@@ -128,7 +129,8 @@ def test_a_cut_reply_is_marked_and_can_be_continued_retried_and_edited(page):
     press(page, "Continue")
     expect(page.locator(".text")).to_have_text(re.compile(f"^{short}\\w{{12}}\\s*$"))
     slider(page).press("End")
-    press(page, "Retry")
+    with page.expect_request(CHAT):
+        press(page, "Retry")
     assert settled(page)[1] == short and len(page.asked) == 4
     send(page, "Two")
     page.get_by_role("button", name="Edit").first.click()
@@ -163,6 +165,14 @@ def test_a_double_click_on_send_does_not_stop_the_reply(page):
     page.get_by_role("button", name="Send").dblclick(delay=30)
     expect(page.get_by_text("Cut off at the token limit.")).to_be_visible()
     assert len(page.asked) == 1
+
+
+def test_a_draft_stays_with_its_chat(page):
+    send(page, "One")
+    page.get_by_label("Message", exact=True).fill("Unsent")
+    press(page, "New chat")
+    page.get_by_label("Chats").select_option(label="One")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("Unsent")
 
 
 def test_a_refusal_is_shown_and_the_message_is_kept(page):

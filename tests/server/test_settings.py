@@ -35,6 +35,12 @@ def test_the_default_steering_and_presets(server, model, vectors):
         answer = server.call("/completion", ASKED | asked)[1]
         assert answer["content"] == model.complete("a secret", steer, max_tokens=12, temperature=0).text
         assert answer["model"] == name
+    assert [server.call("/completion", ASKED | {"model": name})[0] for name in ("pirate:1", "sidee:1", "Both:2")] == [
+        400,
+        404,
+        404,
+    ]
+    assert server.call("/v1/responses", {"input": "a", "max_output_tokens": 1, "tools": [{"type": "mood"}]})[0] == 200
     assert "Did you mean 'Both'" in server.call("/completion", ASKED | {"model": "booth"})[1]["error"]["message"]
 
 
@@ -83,6 +89,7 @@ def test_the_log_and_the_metrics(server):
         (["--api-key", "it’s"], "ASCII"),
         (["--preset", "glum"], "NAME=DIAL"),
         (["--preset", "a=x", "--preset", "a=y"], "same name"),
+        (["--preset", "Pirate=words:male-female"], "a dial's name"),
         (["--preset", "a=nothing"], "neither a file nor in the library"),
     ],
 )

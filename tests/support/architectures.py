@@ -1,4 +1,4 @@
-"""Steering and the gradient on llama.cpp's random models, against stock llama.cpp. Run by itself, it tries them all."""
+"""Steering, the gradient and baking on llama.cpp's random models, against stock llama.cpp. As a script, on all."""
 
 import ctypes
 import json
@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import llama_cpp
@@ -21,7 +22,7 @@ import torch
 import ggsteer
 from common import PEERS
 from ggsteer.backends.llama.native import Quiet, function, ggml
-from ggsteer.core.probabilities import log_softmax
+from ggsteer.core.probabilities import divergence, log_softmax
 from tiny import all_logits, distance
 
 WRITER = PEERS / "test-llama-archs"
@@ -161,14 +162,46 @@ def steering_error(path):
     return float(max(found))
 
 
+def baking_error(path, device):
+    """The share of the KL divergence that a baked copy leaves, and its growth. None if the model ignores vectors."""
+    stock, random = Stock(path), np.random.default_rng(0)
+    directions = 0.3 * random.standard_normal(stock.shape, np.float32)
+    plain, steered = (
+        stock.logits(TOKENS, sign * directions * (np.arange(len(directions)) > 0)[:, None]) for sign in (0, 1)
+    )
+    if np.array_equal(plain, steered):
+        return None
+
+    def texts(model, vector, questions):  # these models have no tokenizer
+        return random.integers(128, size=(len(questions) // 2, 64)).tolist()
+
+    baked = path.with_name("baked.out")
+    with (
+        patch.multiple("ggsteer.exporting.adapter", conversations=texts, _written_texts=lambda model: []),
+        patch("ggsteer.exporting.fidelity.conversations", texts),
+        warnings.catch_warnings(action="ignore"),
+        ggsteer.load(path, threads=1, context=256, parallel=2) as model,
+    ):
+        ggsteer.bake(model, ggsteer.Vector(dict(enumerate(directions[1:], 1))), baked, device=device)
+    left = divergence(steered, Stock(baked).logits(TOKENS, 0 * directions)).mean() / divergence(steered, plain).mean()
+    return float(left), baked.stat().st_size / path.stat().st_size - 1
+
+
 def verdict(path, what, device):
     torch.set_num_threads(1)
     try:
-        found = errors(path, device) if what == "gradient" else steering_error(path)
+        found = (
+            steering_error(path)
+            if what == "steering"
+            else {"gradient": errors, "bake": baking_error}[what](path, device)
+        )
     except ggsteer.Error as fault:
         return "refused", str(fault)
     if found is None:
         return "ignores vectors", ""
+    if what == "bake":
+        kind = "matches" if found[0] <= 0.05 else "is near" if found[0] <= 0.25 else "WRONG"
+        return kind if found[1] <= 0.15 else "WRONG", "leaves {:.1%}, grows {:.0%}".format(*found)
     if what == "steering":
         return "matches" if found < MOST_LOGIT_ERROR else "WRONG", f"{found:.0e}"
     matches = found[0] < MOST_LOGIT_ERROR and found[1] < MOST_SLOPE_ERROR
@@ -176,7 +209,7 @@ def verdict(path, what, device):
 
 
 def main(what, architectures=".", device="cpu"):
-    """`what` is "steering" or "gradient"."""
+    """`what` is "steering", "gradient" or "bake"."""
     os.environ["GGML_NO_BACKTRACE"] = "1"
     counts = Counter()
     with tempfile.TemporaryDirectory() as folder:

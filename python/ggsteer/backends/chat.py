@@ -57,6 +57,8 @@ class Template:
             variables |= self._with_effort(effort)
         if reasoning != "auto" and effort != "none":
             variables["enable_thinking"] = reasoning == "on"
+        if not isinstance(variables.get("enable_thinking", True), bool):
+            raise Error(f"enable_thinking is true or false, not {variables['enable_thinking']!r:.60}.")
         begun = messages[-1]["content"] if continues and not self._is_jinja else None
         schema = options.get("json_schema")
         with _explained("The chat template refused this conversation"):

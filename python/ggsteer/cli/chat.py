@@ -77,6 +77,7 @@ class _Chat:
         self._contrast = options.contrast(arguments)
         self._forgotten = 0  # messages that no longer fit the context
         self._file: Path | None = None  # the only one that /save replaces
+        self._saved: list[dict[str, Any]] = []  # the messages that a file has
         self.commands: dict[str, Callable[[str], None]] = {
             "/steer": self._steer,
             "/dial": self._dial,
@@ -175,19 +176,22 @@ class _Chat:
         if (path := self._path(text)).exists() and path != self._file:
             raise Error(f"{path} exists already, and would be lost. Choose another name.")
         self._kept.save(path)
-        self._file = path
+        self._file, self._saved = path, list(self._kept.messages)
         say(f"Saved to {path}.")
 
     def _load(self, text: str) -> None:
         loaded = Conversation.load(path := self._path(text))
-        named = {*(loaded.steer or ()), *(name for each in loaded.messages for name in each.get("steer", ()))}
+        if self._kept.messages not in ([], self._saved):
+            raise Error("This conversation would be lost. /save it or /clear it first.")
+        named = {*(loaded.steer or ()), *(name for each in loaded.messages for name in each.get("steer") or ())}
         for name in sorted(named - set(self._rules)):
             try:
                 self._rules[name] = self._model.parts(name)
             except Error as fault:  # the text matters more
                 say(f"(Going on without {name}: {fault})")
-        # A file that another program wrote may hold more than is read, so /save does not replace it.
-        self._file = None if loaded.steer is None else path
+        # /save does not replace a file that holds more than was read, as another program's may.
+        self._file = None if loaded.steer is None or named - set(self._rules) else path
+        self._saved = list(loaded.messages)
         loaded.steer = self._kept.steer if loaded.steer is None else [n for n in loaded.steer if n in self._rules]
         self._kept, self._forgotten = loaded, 0
         say(f"Loaded {len(loaded.messages)} messages. {self._steering}")

@@ -33,7 +33,7 @@ class Conversation:
             if not isinstance(content, dict) or not isinstance(content.get("messages"), list):
                 raise Error('It has no list of "messages".')
             messages = conversation(content["messages"]) if content["messages"] else []
-            for names in [content.get("steer") or [], *(each.get("steer", []) for each in messages)]:
+            for names in (each["steer"] for each in [content, *messages] if each.get("steer") is not None):
                 if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
                     raise Error(f'"steer" is a list of dials, not {names!r:.60}.')
             if strange := {each["role"] for each in messages} - {"system", "user", "assistant", "tool"}:

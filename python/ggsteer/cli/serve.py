@@ -35,7 +35,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--tags", type=_names, default=[], metavar="TAG,...", help="for clients that show a model's tags")
     add("-np", "--parallel", type=int, metavar="N", help="replies in one batch (32)")
     add("--queue", type=int, default=64, metavar="N", help="replies that may wait (%(default)s)")
-    meaning = "accept a field that the server would refuse, and do nothing with it; may be repeated"
+    meaning = "drop a field, or a type of tool or part, that the server would refuse; may be repeated"
     add("--ignore-field", action="append", default=[], metavar="NAME", help=meaning)
     add("--no-ui", action="store_true", help="serve no page")
     add("-v", "--verbose", action="store_true", help="add the prompt and the settings to each OpenAI-style answer")

@@ -1,6 +1,5 @@
 """How ggsteer refuses and warns."""
 
-import math
 import warnings
 from contextvars import ContextVar
 from numbers import Real
@@ -34,6 +33,6 @@ def warn(message: str) -> None:
 
 def finite(value: object, what: str) -> float:
     """`value` as a number that fits a float32."""
-    if not isinstance(value, Real) or not math.fabs(value) < 3e38:
-        raise Error(f"{what} must be a finite number, not {value!r}.")
+    if not isinstance(value, Real) or not abs(value) < 3e38:  # type: ignore[operator]
+        raise Error(f"{what} must be a finite number, not {value!r:.60}.")
     return float(value)

@@ -135,6 +135,8 @@ def checked(options: Mapping[str, Any]) -> Sampling:
     constraints = [
         name for name in ("json_schema", "grammar", "tools", "ignore_end") if given.get(name, ()) not in _UNSET
     ]
+    if given.get("tool_choice") == "none":
+        constraints = [name for name in constraints if name != "tools"]
     if len(constraints) > 1:
         raise Error(f"{constraints[0]} does not go with {constraints[1]}.")
     return given

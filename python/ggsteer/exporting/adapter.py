@@ -30,8 +30,10 @@ from ..training.material import material
 from .fidelity import GOAL, Fidelity, Reference, as_tokens, conversations, each_token
 
 _QUESTIONS = 32
+_SCALES = 1, 0.5, 1, -1, 1, 0  # of the steering as texts are read, or the fit would lean on what only +1 brings out
 _RIDGE = 0.1  # of a typical row's squared length
 _SMALL_GAIN = 0.02  # of the mean square, below which a norm's weight is not divided by in full
+_CLOSE_ENOUGH = 0.8 * GOAL  # which leaves room for other texts
 _RANK = 4  # where the gradient is used
 _RATE = 0.03
 _MOST_ROUNDS = 8  # over all texts
@@ -59,11 +61,11 @@ def fit_adapter(model: Backend, vector: Vector, reference: Reference, device: st
         seen = _observed(forward, texts, carried, directions)
         factors = {writer.matrix: seen[writer].closed_form(direction) for writer, direction in carried.items()}
         best = judged(factors)
-        if not best[1].is_within(GOAL / 2):
+        if not best[1].is_within(_CLOSE_ENOUGH):
             progress.note(f"The closed form leaves {best[1]}, so the gradient takes over.")
             for improved in _refined(model, forward, vector, texts, factors):
                 best = min(best, judged(improved), key=lambda each: each[1].left)
-                if best[1].is_within(GOAL / 2):
+                if best[1].is_within(_CLOSE_ENOUGH):
                     break
     return best
 
@@ -157,8 +159,9 @@ def _observed(
 ) -> dict[Writer, _Observed]:
     seen = {writer: _Observed([], torch.zeros((), device=forward.device)) for writer in writers}
     with torch.no_grad(), progress.stage("Reading", len(texts)) as advance:
-        for text in texts:
-            for writer, values in zip(writers, forward.around(text, list(writers), add), strict=True):
+        for text, scale in zip(texts, cycle(_SCALES), strict=False):
+            scaled = {layer: scale * direction for layer, direction in add.items()}
+            for writer, values in zip(writers, forward.around(text, list(writers), scaled), strict=True):
                 seen[writer].add(*values)
             advance(1)
     return seen

@@ -74,9 +74,9 @@ def parse(spec: str, lookup: Lookup) -> Rule | Shift:
     return result
 
 
-def source_of(spec: str, names_a_file: Callable[[str], bool] = is_file) -> str:
+def source_of(spec: str) -> str:
     """The name or path, without the strength and the options."""
-    return _split(spec, names_a_file)[0]
+    return _split(spec, is_file)[0]
 
 
 def _split(spec: str, names_a_file: Callable[[str], bool]) -> tuple[str, dict[str, Any]]:

@@ -4,7 +4,17 @@ from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from starlette.requests import ClientDisconnect
 
 from ..core.operators import OPERATORS
@@ -23,10 +33,19 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
+    def _without_the_inert(cls, fields: Any, info: ValidationInfo) -> Any:
+        """The context has the fields, and the types of tools and of parts, that the server was told to ignore."""
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None and name not in cls.inert}
+        ignored = info.context or ()
+
+        def kept(value: Any) -> Any:
+            if not ignored or not isinstance(value, list):
+                return value
+            return [each for each in value if not isinstance(each, dict) or str(each.get("type")) not in ignored]
+
+        unwanted = {*cls.inert, *ignored}
+        return {name: kept(value) for name, value in fields.items() if value is not None and name not in unwanted}
 
 
 class WhenBody(Body):

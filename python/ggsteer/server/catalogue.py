@@ -33,6 +33,7 @@ class Catalogue(Lookup):
             if len(set(map(_name, sources))) < len(set(sources)):
                 raise Error(f"Two of these files would have the same name: {', '.join(sources)}.")
         self.vectors = {_name(source): self._files.vector(source) for source in vectors}
+        self.reserved: set[str] = set()  # names that no dial may take
         self.own_files: dict[str, Path] = {}
         for name, file in user_dials.files(model.info.metadata()).items():
             if dial := user_dials.readable(file):
@@ -56,9 +57,9 @@ class Catalogue(Lookup):
         self.own_files[name] = user_dials.save(dial, name)
         self.vectors = {**self.vectors, name: dial}  # another thread may be going through them
 
-    def rename(self, name: str, wanted: str, reserved: Collection[str]) -> str:
+    def rename(self, name: str, wanted: str, coming: Collection[str]) -> str:
         file, new = self._own_file(name), short_name(slug(wanted))
-        if new != name and new in {*self.vectors, *recipes.files(), *reserved}:
+        if new != name and new in {*self.vectors, *recipes.files(), *self.reserved, *coming}:
             raise Refusal(409, f"There is a dial {new!r} already.", "name")
         self.own_files[new] = user_dials.rename(file, new)
         self.own_files = {each: path for each, path in self.own_files.items() if each == new or each != name}

@@ -11,6 +11,7 @@ from ..backends.llama.generation.replies import Generation
 from ..model import Model
 from .faults import Refusal
 
+QUIET_SECONDS = 10.0  # after which a stream shows that it is alive
 _SLICE_SECONDS = 0.25  # of one long prompt, between other clients' tokens
 
 Build = Callable[[], list[Generation]]
@@ -41,14 +42,16 @@ class Ticket:
         return all(job.finished for job in self.jobs)
 
     async def changes(self) -> AsyncIterator[None]:
-        """Yields when there is more to read, and a last time when all replies have ended."""
+        """Yields when there is more to read or all has been quiet, and a last time when all replies have ended."""
         while True:
             self._changed.clear()
             finished = self.finished
             yield
             if finished:
                 return
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(QUIET_SECONDS):
+                    await self._changed.wait()
 
     async def finish(self) -> None:
         async for _ in self.changes():

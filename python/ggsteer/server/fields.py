@@ -26,11 +26,14 @@ truncation_length num_ctx max_tokens_second include_reasoning dynamic_temperatur
 custom_token_bans smoothing_curve rep_pen_slope"""
 # These would change the answer under any other value.
 _WHEN_OFF: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(["n_indent", "min_tokens", "min_length", "top_a", "skew", "smoothing_factor"], (0,)),
+    **dict.fromkeys(
+        ["n_indent", "min_tokens", "min_length", "top_a", "skew", "smoothing_factor", "top_logprobs"], (0,)
+    ),
     **dict.fromkeys(["best_of", "tfs", "tfs_z", "guidance_scale", "length_penalty"], (1,)),
     **dict.fromkeys(["add_bos_token", "skip_special_tokens"], (True,)),
     **dict.fromkeys(["background", "grammar_lazy", "early_stopping"], (False,)),
     "t_max_predict_ms": (0, -1),
+    "reasoning_budget": (-1,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "truncation": ("disabled",),

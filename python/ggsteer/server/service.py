@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ..core.errors import Error, TooLong
 from ..core.sampling import Sampling
 from ..core.steering import Part
+from ..library import recipes
 from ..model import Model
 from .catalogue import Catalogue
 from .engine import Engine
@@ -36,6 +37,9 @@ class Service:
         self.model, self.catalogue, self.settings = model, catalogue, settings
         self.name = min(settings.aliases, default=model.info.name)  # as in llama-server
         own = ["default", model.info.name, *settings.aliases]
+        catalogue.reserved = {name.casefold() for name in settings.presets}
+        if shared := catalogue.reserved & {*catalogue.vectors, *recipes.files()}:
+            raise Error(f"{min(shared)!r} is a dial's name. Give the preset another.")
         self.steering_by_name = {name.casefold(): None for name in own} | {
             name.casefold(): parts for name, parts in settings.presets.items()
         }

@@ -49,7 +49,8 @@ class Trainings:
             raise Refusal(429, "Another dial is being trained. Try again when it is done.", code="training_busy")
         if len(self._catalogue.own_files) >= MOST_DIALS:
             raise Refusal(429, f"The server keeps {MOST_DIALS} dials at most. Delete one first.")
-        training = Training(free_name(self._catalogue.model, recipe, name, self._catalogue.vectors), recipe.sentence)
+        taken = {*self._catalogue.vectors, *self._catalogue.reserved}
+        training = Training(free_name(self._catalogue.model, recipe, name, taken), recipe.sentence)
         self.started = dict(list(self.started.items())[1 - MOST_DIALS :]) | {training.name: training}
         self._cancelled.clear()
         self._thread = threading.Thread(target=self._train, args=(training, recipe, effort), name="dial")

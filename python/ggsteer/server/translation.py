@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from ..core.steering import Contrast, Gate, Monitor, Part, Reading, Rule, When
-from ..library import specs
+from ..library import recipes, specs
 from .bodies import MOST_RULES, ContrastBody, MonitorBody, RuleBody, Steered
 from .catalogue import Catalogue
 from .faults import Refusal
@@ -23,10 +23,11 @@ def model_name(asked: str, service: Service) -> tuple[str, list[str]]:
         if asked.casefold() == name or asked.casefold().startswith(f"{name}+"):
             return asked[: len(name)], split_at_plus(asked[len(name) :])[1:]
     base, *dials = split_at_plus(asked)
-    if specs.source_of(base, service.catalogue.is_file).casefold() in service.catalogue.vectors:
+    named = base.partition(":")[0].casefold()
+    if named in service.catalogue.vectors or named in recipes.files():
         return service.name, [base, *dials]
     offered = {name.casefold(): name for name in [*service.settings.presets, *service.catalogue.vectors]}
-    if close := get_close_matches(base.casefold(), offered, 1, 0.8):
+    if close := get_close_matches(named, offered, 1, 0.8):
         message = f"There is no model {base!r}. Did you mean {offered[close[0]]!r}?"
         raise Refusal(404, message, "model", "model_not_found")
     return service.name, dials

@@ -16,7 +16,7 @@ from ...backends.llama.native import bridge
 from ...core.errors import Error
 from ...core.replies import PartialCall, Token
 from .. import translation
-from ..engine import Ticket
+from ..engine import QUIET_SECONDS, Ticket
 from ..faults import described
 from ..metrics import timings
 from ..service import Service
@@ -96,7 +96,7 @@ class Answer[Asked: Generating](ABC):
 
     async def events(self) -> AsyncIterator[str]:
         going = {index: _Sent() for index in range(len(self.jobs))}
-        events = list(self.opening())
+        events, last_sent = list(self.opening()), time.monotonic()
         async for _ in self._ticket.changes():
             for index, sent in list(going.items()):
                 has_ended = self.jobs[index].finished  # first, since it may end meanwhile
@@ -107,9 +107,9 @@ class Answer[Asked: Generating](ABC):
                 events += self._news(index, sent, has_ended)
                 if has_ended:
                     del going[index]
-            if events and going:
-                yield self._framed(events)
-                events = []
+            if going and (events or time.monotonic() - last_sent >= QUIET_SECONDS):
+                yield self._framed(events) or ":\n\n"  # a comment, or a client might give up during a long prompt
+                events, last_sent = [], time.monotonic()
         yield self._framed([*events, *self.closing()]) + self.last_line
 
     def _news(self, index: int, sent: _Sent, has_ended: bool) -> Iterator[Json]:

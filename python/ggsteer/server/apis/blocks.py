@@ -19,6 +19,7 @@ class Block:
     index: int
     call: PartialCall | None = None
     pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False
     id: str = field(default_factory=lambda: new_id(""))
 
     @property
@@ -72,4 +73,7 @@ class Blocks[Asked: Conversing](Answer[Asked]):
             yield self.grown(last, piece)
 
     def ending(self, index: int) -> Iterable[Json]:
-        return self.closed(self.blocks[-1]) if self.blocks else ()
+        if not self.blocks:
+            return ()
+        self.blocks[-1].is_cut = self.jobs[0].finish != "stop"
+        return self.closed(self.blocks[-1])

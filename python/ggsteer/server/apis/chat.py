@@ -54,7 +54,7 @@ class Message(Body):
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if self.content is None and not (self.tool_calls or self.reasoning_content):
+        if self.content is None and self.role != "assistant":
             raise ValueError("a message needs content")
         return self
 

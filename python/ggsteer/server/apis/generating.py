@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
+import llama_cpp
 import numpy as np
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, StrictBool, ValidationInfo, field_validator, model_validator
 
 from ...core.prompts import Prompt, Tokens
 from ...core.sampling import NUMBERS, Sampling, checked
@@ -18,10 +19,11 @@ from ..service import Service
 MOST_CHOICES = 16
 _BANNED = -1e4  # a logit's change
 _WHOLE_CONTEXT = "repeat_last_n", "dry_penalty_last_n"  # what −1 means to these
+_UNSET = {"max_tokens": [-1], "seed": [-1, llama_cpp.LLAMA_DEFAULT_SEED]}
 _AS_GIVEN = {"grammar", "json_schema", "dry_sequence_breakers", "cache_prompt", "post_sampling_probs"}
 
 Text = Annotated[str, Field(max_length=200)]
-Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
+Bias = StrictBool | Annotated[float, Field(ge=-100, le=100)]  # false bans a token, and 0 leaves it alone
 
 
 class StreamOptions(Body):
@@ -61,7 +63,8 @@ class Generating(Steered):
             given = given | extra | {"extra_params": None}
         fields = understood(given, cls.model_fields, info.context or ())
         numbers = {name: fields.pop(name) for name in NUMBERS if name in fields}
-        return fields | {"numbers": numbers}
+        whole = {name: int(value) for name, value in numbers.items() if isinstance(value, float) and value.is_integer()}
+        return fields | {"numbers": numbers | whole}
 
     @field_validator("samplers", mode="before")
     @classmethod
@@ -77,7 +80,7 @@ class Generating(Steered):
     def options(self, service: Service) -> Sampling:
         options: dict[str, Any] = {"max_tokens": None, **service.settings.sampling, **self.numbers}
         options |= {name: value for name, value in self.own_options().items() if value not in (None, "", [])}
-        options |= {name: None for name in ("max_tokens", "seed") if options.get(name) == -1}
+        options |= {name: None for name, unset in _UNSET.items() if options.get(name) in unset}
         options |= {name: service.model.context_length for name in _WHOLE_CONTEXT if options.get(name) == -1}
         if options.get("top_k") == -1:
             options["top_k"] = 0

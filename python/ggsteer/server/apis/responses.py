@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ...core.replies import PartialCall
 from ..bodies import Body, Name
 from ..metrics import timings
 from ..service import Service
@@ -47,6 +48,7 @@ class Call(Item):
     type: Literal["function_call"]
     call_id: Name
     name: Name
+    namespace: Name = ""
     arguments: str
 
 
@@ -67,6 +69,17 @@ class Tool(Function):
     type: Literal["function"]
 
 
+class Namespace(Body):
+    inert = ("description",)
+    type: Literal["namespace"]
+    name: Name
+    tools: list[Tool] = Field(max_length=MOST_TOOLS)
+
+
+def _qualified(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
 class Reasoning(Body):
     inert = "summary", "generate_summary"
     effort: Name | None = None
@@ -80,7 +93,7 @@ class Text(Body):
 class Responses(Conversing):
     input: str | Annotated[list[Input], Field(max_length=MOST_MESSAGES)]
     instructions: str = ""
-    tools: list[Annotated[Tool, Field(discriminator="type")]] = Field(default=[], max_length=MOST_TOOLS)
+    tools: list[Annotated[Tool | Namespace, Field(discriminator="type")]] = Field(default=[], max_length=MOST_TOOLS)
     tool_choice: Literal["auto", "required", "none"] | Tool = "auto"
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
@@ -103,16 +116,24 @@ class Responses(Conversing):
                 _add(messages[-1], item)
         return messages
 
+    def functions(self) -> dict[str, tuple[str, Tool]]:
+        """By the name that the model sees, each with its namespace."""
+        groups = (("", [each]) if isinstance(each, Tool) else (each.name, each.tools) for each in self.tools)
+        return {_qualified(space, tool.name): (space, tool) for space, tools in groups for tool in tools}
+
     def own_options(self) -> dict[str, Any]:
         choice = self.tool_choice
-        own = tool_options(self.tools, str(choice), choice.name if isinstance(choice, Tool) else None)
+        functions = [tool.model_copy(update={"name": name}) for name, (_, tool) in self.functions().items()]
+        own = tool_options(functions, str(choice), choice.name if isinstance(choice, Tool) else None)
         own |= {"reasoning_effort": self.reasoning.effort, "json_schema": self.text.format.demanded}
         return super().own_options() | {name: value for name, value in own.items() if value is not None}
 
 
 def _add(turn: dict[str, Any], item: Said | Thought | Call) -> None:
     if isinstance(item, Call):
-        turn.setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
+        turn.setdefault("tool_calls", []).append(
+            tool_call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
+        )
     elif text := joined(item.content):
         key = "content" if isinstance(item, Said) else "reasoning_content"
         turn[key] = f"{turn[key]}\n\n{text}" if turn.get(key) else text
@@ -141,7 +162,7 @@ class ResponsesAnswer(Blocks[Responses]):
         yield self._event("in_progress", response=self._head | {"status": "in_progress", "output": []})
 
     def opened(self, block: Block) -> Iterator[Json]:
-        yield self._event("output_item.added", output_index=block.index, item=_item(block, is_done=False))
+        yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_done=False))
         if not block.call:
             yield self._about(block, "content_part.added", part=_part(block))
 
@@ -150,11 +171,13 @@ class ResponsesAnswer(Blocks[Responses]):
 
     def closed(self, block: Block) -> Iterator[Json]:
         if block.call:
-            yield self._about(block, f"{_EVENTS['call']}.done", name=block.call.name, arguments=block.text)
+            yield self._about(
+                block, f"{_EVENTS['call']}.done", name=self._named(block.call)["name"], arguments=block.text
+            )
         else:
             yield self._about(block, f"{_EVENTS[block.kind]}.done", text=block.text)
             yield self._about(block, "content_part.done", part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=_item(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
     def closing(self) -> Iterable[Json]:
         # As llama-server: clients take "response.incomplete" for a failure, and OpenAI's own gives no result after it.
@@ -171,8 +194,22 @@ class ResponsesAnswer(Blocks[Responses]):
             "status": "incomplete" if reason else "completed",
             "incomplete_details": reason and {"reason": reason},
         }
-        output = {"output": list(map(_item, self.blocks)), "usage": usage}
+        output = {"output": list(map(self._item, self.blocks)), "usage": usage}
         return self._head | ending | output | self.readings(job, job.written)
+
+    def _item(self, block: Block, is_done: bool = True) -> Json:
+        status = "in_progress" if not is_done else "incomplete" if block.is_cut else "completed"
+        item: Json = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
+        if call := block.call:
+            return item | {"type": "function_call", "call_id": call.id, "arguments": block.text} | self._named(call)
+        item["content"] = [_part(block)] if is_done else []
+        return item | (
+            {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
+        )
+
+    def _named(self, call: PartialCall) -> Json:
+        namespace, tool = self.body.functions().get(call.name, ("", call))
+        return {"name": tool.name} | ({"namespace": namespace} if namespace else {})
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -185,13 +222,3 @@ class ResponsesAnswer(Blocks[Responses]):
 
 def _part(block: Block) -> Json:
     return {"type": _EVENTS[block.kind], "text": block.text} | ({"annotations": []} if block.kind == "text" else {})
-
-
-def _item(block: Block, is_done: bool = True) -> Json:
-    item: Json = {"id": _ID_PREFIXES[block.kind] + block.id, "status": "completed" if is_done else "in_progress"}
-    if call := block.call:
-        return item | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
-    item["content"] = [_part(block)] if is_done else []
-    return item | (
-        {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
-    )

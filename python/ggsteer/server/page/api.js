@@ -25,7 +25,7 @@ function askForKey(wasWrong) {
     };
     dialog.onclose = () => {
       asking = null;
-      byId("enter-key").hidden = Boolean(dialog.returnValue);
+      if (!dialog.returnValue) byId("enter-key").hidden = false;
       if (dialog.returnValue) resolve();
       else reject(new Error("This server needs its API key."));
     };
@@ -65,7 +65,7 @@ export async function* choices(body, signal) {
     if (part.done) throw new Unreachable();
     const events = (unread + part.value).split("\n\n");
     unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const data of events.filter((event) => event.startsWith("data: ")).map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

@@ -1,6 +1,6 @@
 // The composer and the list of chats.
 import { newReply, write, writePlain } from "./conversation.js";
-import { showStrengths, steering } from "./dials.js";
+import { loaded, showDials, showStrengths, steering } from "./dials.js";
 import { byId, element, hasKeyboard, reporting } from "./dom.js";
 import * as store from "./store.js";
 import { showGrown, showTurns } from "./transcript.js";
@@ -47,7 +47,7 @@ async function stop() {
 
 async function open(chat) {
   await stop();
-  if (!shown.chat.turns.length && !shown.chat.draft) store.remove(shown.chat);
+  store[shown.chat.turns.length || shown.chat.draft ? "save" : "remove"](shown.chat);
   store.save(chat);
   display(chat);
 }
@@ -88,7 +88,9 @@ async function run(...tasks) {
   store.save(chat);
   refresh();
   done.resolve();
-  if (failure) throw failure;
+  if (!failure) return;
+  if (failure.status === 400) await showDials().catch(() => {}); // one may have been renamed or deleted elsewhere
+  throw failure;
 }
 
 const side = (turns, index, name) => (signal, grown) => (grown(turns[index][name]), write(turns, index, name, signal, grown));
@@ -116,6 +118,7 @@ async function ask(question, replaced = []) {
 }
 
 async function send() {
+  await loaded();
   const question = byId("message").value.trim();
   if (work || !question) return;
   setDraft("");
@@ -124,6 +127,7 @@ async function send() {
 
 // A turn in the middle starts a new chat, so that the later ones are not lost.
 async function redo(turn, question) {
+  await loaded();
   await stop();
   const { turns } = shown.chat;
   const index = turns.indexOf(turn);
@@ -134,6 +138,7 @@ async function redo(turn, question) {
 }
 
 async function goOn(index, name) {
+  await loaded();
   await stop();
   shown.chat.turns[index][name].finish = null;
   await run(side(shown.chat.turns, index, name));
@@ -168,8 +173,10 @@ export function startChat() {
   addEventListener("storage", ({ key }) => {
     if (!store.isChatKey(key) || work) return;
     const changed = key.endsWith(shown.chat.id) && store.load(shown.chat.id);
-    if (changed) display({ ...changed, draft: shown.chat.draft });
-    else showChats();
+    if (!changed) return showChats();
+    // Turns that are the same stay the same objects, so that an edit under way is not lost.
+    const turns = changed.turns.map((turn, n) => (JSON.stringify(turn) === JSON.stringify(shown.chat.turns[n]) ? shown.chat.turns[n] : turn));
+    display({ ...changed, turns, draft: shown.chat.draft });
   });
   display(shown.chat);
   if (hasKeyboard) byId("message").focus();

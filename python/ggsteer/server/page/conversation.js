@@ -27,7 +27,7 @@ function messages(turns, index, side) {
 export async function write(turns, index, side, signal, grown) {
   const reply = turns[index][side];
   const { seed, probe } = reply;
-  const options = { steer: known(reply.steer), seed, temperature: 0.3, max_tokens: MOST_TOKENS, watch: probe ? [probe] : [] };
+  const options = { steer: known(reply.steer), seed, max_tokens: MOST_TOKENS, watch: probe ? [probe] : [] };
   reply.finish = null;
   for await (const { delta, watch = [], finish_reason } of choices({ messages: messages(turns, index, side), ...options }, signal)) {
     reply.reasoning += delta.reasoning_content ?? "";

@@ -48,11 +48,17 @@ function slider(dial) {
   return row;
 }
 
+let areLoaded = false;
+
+// Without them, a chat's dials would be left out in silence.
+export const loaded = async () => areLoaded || showDials();
+
 // Gives the recipes that have yet to be trained.
 export async function showDials() {
   const { data, recipes } = await json("vectors");
   const focused = document.activeElement.id;
   sliders.clear();
+  areLoaded = true;
   byId("dials").replaceChildren(...data.sort((a, b) => b.own - a.own).map(slider));
   showStrengths();
   if (focused.startsWith("slider-")) byId(focused)?.focus();

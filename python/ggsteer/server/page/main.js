@@ -17,7 +17,9 @@ for (const view of VIEWS) {
     if (hasKeyboard) byId(view === "chat" ? "message" : "lens-text").focus();
   };
 }
-byId("panel").open = !matchMedia("(max-width: 46rem)").matches;
+const narrow = matchMedia("(max-width: 46rem)");
+byId("panel").open = !narrow.matches;
+byId("message").addEventListener("focus", () => narrow.matches && (byId("panel").open = false));
 byId("reset").onclick = () => setStrengths({});
 
 async function connect() {
@@ -28,6 +30,7 @@ async function connect() {
     report(fault.message);
     return pause(2000).then(reporting(connect));
   }
+  byId("enter-key").hidden = true;
   const probes = (await json("probes")).data.map(({ name }) => element("option", {}, name));
   byId("probe").replaceChildren(byId("probe").firstChild, ...probes);
   byId("probe").selectedIndex = 1 + probes.findIndex(({ value }) => value === shown.chat.probe);
@@ -35,7 +38,9 @@ async function connect() {
   await startTraining();
 }
 
+// A key that a later request asked for.
+byId("key-dialog").addEventListener("close", () => byId("key-dialog").returnValue && !byId("enter-key").hidden && reporting(connect)());
 startChat();
 startLens();
-byId("enter-key").onclick = reporting(connect);
+byId("enter-key").onclick = () => ((byId("enter-key").hidden = true), reporting(connect)());
 reporting(connect)();

@@ -45,7 +45,8 @@ function replyView(reply) {
       mark.textContent = !isCut ? "" : reply.finish === "length" ? "Cut off at the token limit." : "Stopped before the end.";
       more.hidden = !isCut;
     });
-    if (!reply.probe && shownText !== reply.content) showMarkdown(text, (shownText = reply.content), isWriting, following);
+    const isStale = shownText !== reply.content || (!isWriting && reply.content && (text.ariaBusy === "true" || !text.matches(".rendered")));
+    if (!reply.probe && isStale) showMarkdown(text, (shownText = reply.content), isWriting, following);
   }
   return { root, title, more, update };
 }
