@@ -41,9 +41,9 @@ def with_hooks() -> np.ndarray:
 def main() -> None:
     found = {}
     runs = {"transformers, by hooks": with_hooks}
-    for quantization, method in [("Q8_0", "activation"), ("Q8_0", "attribution"), ("Q4_0", "attribution")]:
-        model = ggsteer.load(f"{GPT2}:{quantization}")
-        runs[f"{quantization}, {method}"] = lambda m=model, how=method: ggsteer.patch(m, *PROMPTS, method=how).effects
+    model = ggsteer.load(f"{GPT2}:Q8_0")
+    for method in ("activation", "attribution"):
+        runs[f"Q8_0, {method}"] = lambda how=method: ggsteer.patch(model, *PROMPTS, method=how).effects
     print_row("", "the three largest", "correlation with the hooks", "largest difference", "seconds")
     for name, run in runs.items():
         took = seconds(lambda name=name, run=run: found.update({name: run()}))

@@ -71,7 +71,9 @@ def test_command(gguf_of, tmp_path, cli):
     VECTOR.save(tmp_path / "v.gguf")
     command = ["bake", "-m", gguf_of("llama"), "--steer", f"{tmp_path / 'v.gguf'}:0.5", "-o"]
     cli(*command, tmp_path / "my model.gguf")
-    assert (tmp_path / "my model.Modelfile").read_text() == 'FROM "./my model.gguf"\n'
+    source, template = (tmp_path / "my model.Modelfile").read_text().splitlines()
+    assert source == 'FROM "./my model.gguf"'
+    assert '{{ "<|im_start|>system\\x0a" }}{{ .System }}{{ "<|im_end|><|im_start|>user\\x0a" }}' in template
     assert "original" in cli(*command, gguf_of("llama"), fails=True)
     assert "would be lost" in cli(*command, gguf_of("mistral3"), fails=True)
     cli(*command, tmp_path / "my model.gguf")  # one that was baked may be baked over

@@ -5,13 +5,14 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
+import anthropic
 import py3langid
 import pytest
 
 import ggsteer
 from common import LLAMA_CPP, PEERS, command, free_port
 from ggsteer.contrast.examples import exchange
-from serving import Server
+from serving import Server, serving
 
 MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_0"
 WITH_TOOLS = LLAMA_CPP / "models" / "templates" / "Qwen-Qwen3-0.6B.jinja"
@@ -83,12 +84,18 @@ def test_it_thinks_in_english_and_is_steered_to_answer_in_french(tmp_path):
     assert [py3langid.classify(reply[part])[0] for part in ("reasoning", "text")] == ["en", "fr"]
 
 
-def test_it_calls_a_tool_and_uses_the_result():
+def test_it_calls_a_tool_through_the_server_and_uses_the_result():
     system = "You are a helpful assistant. Once you have a tool's result, answer the user in a sentence."
-    messages = [turn("system", system), turn("user", "Do I need an umbrella in Oslo?")]
-    with ggsteer.load(MODEL, reasoning="off") as model:
-        reply = model.chat(messages, tools=TOOLS, temperature=0)
-        (call,) = reply.tool_calls
-        assert (call.name, call.arguments) == ("weather", {"city": "Oslo"})
-        result = turn("tool", '{"city": "Oslo", "sky": "rain", "celsius": 7}', tool_call_id=call.id)
-        assert "rain" in model.chat([*messages, reply.message, result], tools=TOOLS, temperature=0).text
+    messages = [turn("user", "Do I need an umbrella in Oslo?")]
+    tools = [{"name": "weather", "description": "The weather in a city.", "input_schema": CITY}]
+    asked = {"model": "any", "system": system, "tools": tools, "max_tokens": 40}
+    with (
+        serving("-hf", MODEL, "--reasoning", "off", "--temp", "0", "-c", "1024") as server,
+        anthropic.Anthropic(base_url=server.url, api_key="none") as client,
+    ):
+        with client.messages.stream(messages=messages, **asked) as stream:
+            call = stream.get_final_message().content[-1]
+        assert (call.name, call.input) == ("weather", {"city": "Oslo"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": '{"sky": "rain", "celsius": 7}'}
+        messages += [turn("assistant", [call]), turn("user", [result])]
+        assert "rain" in client.messages.create(messages=messages, **asked).content[0].text

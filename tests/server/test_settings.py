@@ -89,11 +89,12 @@ def test_the_log_and_the_metrics(server):
         (["--api-key", "it’s"], "ASCII"),
         (["--preset", "glum"], "NAME=DIAL"),
         (["--preset", "a=x", "--preset", "a=y"], "same name"),
-        (["--preset", "Pirate=words:male-female"], "a dial's name"),
+        (["--preset", "Pirate={up}"], "a dial's name"),
         (["--preset", "a=nothing"], "neither a file nor in the library"),
     ],
 )
 def test_bad_options(cli, options, given, cause):
+    given = [each.format(up=options[3]) for each in given]
     assert cause in cli("serve", "--port", "0", *options, *given, fails=True)
 
 

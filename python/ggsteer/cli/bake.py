@@ -3,7 +3,6 @@
 ggsteer bake --steer pirate:0.8 -o pirate-model.gguf
 """
 
-import json
 import shlex
 from argparse import ArgumentParser, Namespace
 
@@ -12,6 +11,7 @@ from ..core.progress import note
 from ..library import specs
 from . import model_options, options
 lazy from ..api import bake
+lazy from ..exporting.modelfile import modelfile
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -26,8 +26,9 @@ def run(arguments: Namespace) -> None:
     options.check_output(output, *(specs.source_of(spec) for spec in arguments.steer), kind="model")
     with model_options.load_model(arguments) as model:
         fidelity = bake(model, options.rules(arguments, model), output, device=arguments.device)
-    modelfile = output.with_name(f"{output.stem}.Modelfile")
-    if not modelfile.exists():  # one that is there may have been edited, and points at the same name
-        with replacing(modelfile) as partial:
-            partial.write_text(f"FROM {json.dumps(f'./{output.name}', ensure_ascii=False)}\n", "utf-8")
-    note(f"Wrote {output}, which leaves {fidelity}.\nFor Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}")
+        recipe = modelfile(output.name, model.tokenizer)
+    beside = output.with_name(f"{output.stem}.Modelfile")
+    if not beside.exists():  # one that is there may have been edited, and points at the same name
+        with replacing(beside) as partial:
+            partial.write_text(recipe, "utf-8")
+    note(f"Wrote {output}, which leaves {fidelity}.\nFor Ollama: ollama create NAME -f {shlex.quote(str(beside))}")

@@ -117,7 +117,7 @@ def _scale_after(forward: Differentiable, writer: Writer, direction: Tensor) -> 
         (plain,) = forward.read([0], [output], edit=known)
         (moved,) = forward.read([0], [output], edit={**known, site: direction.add})
     scale = float((moved - plain)[0] @ direction / direction.square().sum())
-    return scale if scale > 0.01 else 1.0
+    return scale if abs(scale) > 1e-3 else 1.0
 
 
 @dataclass

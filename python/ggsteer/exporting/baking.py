@@ -53,7 +53,8 @@ def _merged(source: bake.Source, adapter: Adapter, advance: Callable[[int], obje
     def values(original: gguf.ReaderTensor, kind: gguf.GGMLQuantizationType) -> Array:
         down, up = adapter.matrices[original.name]
         weights = as_numbers(source.read(original.name), original.tensor_type).reshape(len(up), -1)
-        weights += adapter.alpha / len(down) * up @ down
+        scale = source.tensors.get(original.name.removesuffix("weight") + "scale")  # as NVFP4 has
+        weights += adapter.alpha / len(down) * up / (1 if scale is None else scale.data.reshape(-1, 1)) @ down
         advance(1)
         return as_bytes(weights, kind)
 

@@ -52,12 +52,11 @@ def writers(graph: Graph, blocks: int) -> Iterator[Writer]:
 
 def around(graph: Graph, writer: Writer) -> tuple[Node, Node, Node | None]:
     (product,) = products_of(graph, writer.site.kind, writer.site.layer)
-    with_bias = (
-        node
-        for node in graph.nodes
-        if node.op == "ADD" and node.sources[0] is product and _source(node, 1).op == "WEIGHT"
-    )
-    return _source(product, 1), next(with_bias, product), locate(graph, writer.site)[0] if writer.is_shown else None
+    result = product
+    for node in graph.nodes:  # NVFP4's scale comes before an adapter, and a bias is as good as before it
+        if node.op in ("MUL", "ADD") and node.sources[0] is result and (weight := _source(node, 1)).op == "WEIGHT":
+            result = node if weight.detail.name.endswith((".scale", ".bias")) else result
+    return _source(product, 1), result, locate(graph, writer.site)[0] if writer.is_shown else None
 
 
 def _node(graph: Graph, site: Site) -> tuple[Node, int]:
@@ -87,7 +86,9 @@ def _contribution(graph: Graph, products: list[Node], site: Site) -> Node:
     after_all = set.intersection(*(_descendants(graph, [product]) for product in products))
     after_inputs = _descendants(graph, [_unviewed(_source(product, 1)) for product in products])
     for node in graph.nodes:
-        if node.op == "ADD" and node in after_all:
+        if node is graph.blocks.get(site.layer):  # as where an operation of its own mixes several streams
+            break
+        if node.op == "ADD" and node in after_all and node.shape[3] == products[0].shape[3]:
             for own, other in (node.sources, node.sources[::-1]):
                 if own and other and own in after_all and other not in after_inputs and other.op != "WEIGHT":
                     return own
