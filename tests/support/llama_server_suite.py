@@ -32,7 +32,6 @@ SWITCHES = {
     "--backend_sampling",
     "--metrics",
     "--slots",
-    "--no-slots",
 }
 SETTINGS = {"--batch-size", "--ubatch-size"}
 

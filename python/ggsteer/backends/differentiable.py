@@ -96,7 +96,7 @@ class Differentiable(ABC):
     def around(
         self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
     ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-        """For each writer, a row for each token of its input, its scaled product with any bias, and its site if shown."""
+        """For each writer, by token: its input, its scaled product with any bias, and its site if that is shown."""
         raise Error(_NO_ADAPTERS)
 
     def settle(self) -> None:  # noqa: B027  (most have nothing to do)

@@ -38,6 +38,7 @@ def add_options(parser: ArgumentParser) -> None:
     meaning = "drop a field, or a type of tool or part, that the server would refuse; may be repeated"
     add("--ignore-field", action="append", default=[], metavar="NAME", help=meaning)
     add("--no-ui", action="store_true", help="serve no page")
+    add("--no-slots", action="store_true", help="turn off /slots, as in llama-server")
     add("-v", "--verbose", action="store_true", help="add the prompt and the settings to each OpenAI-style answer")
 
     add = parser.add_argument_group("dials (each may be repeated)").add_argument
@@ -74,6 +75,7 @@ def run(arguments: Namespace) -> None:
             queue=arguments.queue,
             verbose=arguments.verbose,
             has_page=not arguments.no_ui,
+            shows_slots=not arguments.no_slots,
         )
         catalogue = Catalogue(model, arguments.vector, arguments.probe)
         serve(create_app(model, catalogue, Lens.load(arguments.lens) if arguments.lens else Lens(), settings), sockets)

@@ -28,6 +28,7 @@ class Settings:
     queue: int = 64
     verbose: bool = False
     has_page: bool = True
+    shows_slots: bool = True
 
 
 class Service:

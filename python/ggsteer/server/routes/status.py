@@ -61,6 +61,8 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/slots")
     async def slots() -> list[dict[str, Any]]:
+        if not service.settings.shows_slots:
+            raise Refusal(501, "The server was started with --no-slots.")
         busy = engine.writing
         return [{"id": n, "n_ctx": context, "is_processing": n < busy} for n in range(model.backend.parallel)]
 

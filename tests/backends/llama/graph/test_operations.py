@@ -112,7 +112,7 @@ def test_an_operation_equals_ggmls(context, case):
     arguments = [argument(context, value) for value in case[1:]]
     result = function(f"ggml_{case[0]}", c_void_p, c_void_p, *map(type, arguments))(context, *arguments)
     graph = parse([result])
-    (ours,) = Replay(None, torch.device("cpu"), np.inf).run(graph.nodes, [graph.logits], {})
+    (ours,) = Replay(None, torch.device("cpu"), np.inf, {}).run(graph.nodes, [graph.logits], {})
 
     kernels = unpacking._ggml()
     theirs = kernels.graph(context, 16, False)
