@@ -104,7 +104,9 @@ def bake(model: Model, steer: Steer, output: str | os.PathLike[str], *, device: 
 
 def _one_vector(model: Model, steer: Steer, user: str) -> Vector:
     if model.weights.adapters.chosen:
-        raise Error(f"{user} cannot take in a LoRA adapter. Merge that first, with llama.cpp's llama-export-lora.")
+        raise Error(
+            "A LoRA adapter cannot be baked in or exported. Merge it first, with llama.cpp's llama-export-lora."
+        )
     vector = model.info.plain_vector(model.backend.rules(model.parts(steer)), user)
     if vector is None or not any(direction.any() for direction in vector.directions.values()):
         raise Error("There is no steering to write. Give a vector, at a strength other than 0.")

@@ -93,7 +93,7 @@ def test_the_log_and_the_metrics(server):
         (["--preset", "a=nothing"], "neither a file nor in the library"),
     ],
 )
-def test_bad_options(cli, options, given, cause):
+def test_bad_options(cli, model, options, given, cause):
     given = [each.format(up=options[3]) for each in given]
     assert cause in cli("serve", "--port", "0", *options, *given, fails=True)
 

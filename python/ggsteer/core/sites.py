@@ -33,6 +33,7 @@ class Site:
 
     @property
     def whole(self) -> Site:
+        """The same kind and layer, with every index and position."""
         return Site(self.kind, self.layer)
 
     def selection(self, shape: tuple[int, ...]) -> tuple[slice | int, ...]:
