@@ -19,11 +19,12 @@ _SYNONYMS = {  # of several in one request, the first counts; the server's own n
 }
 _OWN_NAMES = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 # About billing, storage, caches and scheduling; or what a client sends again under llama.cpp's name.
-_INERT = """user metadata store include service_tier safety_identifier prediction speed inference_geo client_metadata
+_INERT_NAMES = """user metadata store include service_tier safety_identifier prediction speed inference_geo
 prompt_cache_key prompt_cache_retention prompt_cache_options cache_control keep_alive id_slot n_keep n_discard
 n_cache_reuse backend_sampling sse_ping_interval t_max_prompt_ms reasoning_control api_type api_server legacy_api
 truncation_length num_ctx max_tokens_second include_reasoning dynamic_temperature dynatemp_low dynatemp_high
-custom_token_bans smoothing_curve rep_pen_slope"""
+client_metadata custom_token_bans smoothing_curve rep_pen_slope"""
+_INERT = frozenset(_INERT_NAMES.split())
 # These would change the answer under any other value.
 _WHEN_OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
@@ -48,9 +49,8 @@ def understood(given: dict[str, Any], known: Collection[str], ignored: Collectio
     given = {name: value for name, value in given.items() if value is not None and name not in ignored}
     fields = {_OWN_NAMES[name]: given[name] for name in reversed(_OWN_NAMES) if name in given}
     fields |= {name: value for name, value in given.items() if name not in _OWN_NAMES}
-    inert = _INERT.split()
     return {
         name: value
         for name, value in fields.items()
-        if name in known or not (name in inert or value in _EMPTY or value in _WHEN_OFF.get(name, ()))
+        if name in known or not (name in _INERT or value in _EMPTY or value in _WHEN_OFF.get(name, ()))
     }

@@ -154,14 +154,15 @@ class Loop:
 
     def _deliver(self, job: Job, row: int) -> bool:
         logits = self.context.logits(row)
-        if job.next_output >= job.prompt_length - 1:
+        is_of_reply = job.next_output >= job.prompt_length - 1  # else it scores a token of the prompt
+        if is_of_reply:
             job.plan.shift(logits)
         likeliest = int(logits.argmax())  # a NaN counts as the largest
         best = float(logits[likeliest])
         if not math.isfinite(best) or (best == 0 and not logits.any()):  # a norm that overflows gives zeros
             job.fail(Error("The model's output overflowed or became NaN. If it is steered, lower the strength."))
             return False
-        if job.plan.is_gated and job.next_output >= job.prompt_length - 1:
+        if job.plan.is_gated and is_of_reply:
             job.plan.observe(job.terms[job.next_output], self.context.tap.open_gates(row))
         job.next_output += 1
         try:
