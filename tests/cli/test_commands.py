@@ -257,6 +257,13 @@ def test_check_says_what_works(cli, gguf_of, kind, failing):
         assert re.search(r"train +yes +a sentence takes about .* GiB", cli("check", "-m", gguf_of(kind), "-t", "1")[0])
 
 
+def test_check_compares_a_device_with_the_cpu(cli, gguf_of, worker):
+    report = json.loads(cli("check", "-m", gguf_of("llama"), "-t", "1", "--rpc", worker, "--json")[0])
+    errors = {each["feature"]: each["figures"]["error"] for each in report["features"][-3:]}
+    assert list(errors) == [f"{name} as on the CPU" for name in ("steer", "read", "train")]
+    assert max(errors.values()) < 0.02 and worker in report["system"]["devices"]
+
+
 @pytest.mark.parametrize(
     ("given", "expected"),
     [(["-p", "Shorten:"], "Shorten:\n\nA tale."), ([], "A tale."), (["-f", "/dev/stdin"], "A tale.")],

@@ -14,8 +14,12 @@ _EXTRAS = {
 }
 
 
+def has_extra(extra: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in _EXTRAS[extra])
+
+
 def require_extra(extra: str, purpose: str) -> None:
-    if not all(importlib.util.find_spec(module) for module in _EXTRAS[extra]):
+    if not has_extra(extra):
         raise Error(f"{purpose} needs the {extra} extra. Run: {install_command(extra)}")
 
 

@@ -1,20 +1,29 @@
 """Finding out what works on a model, by trying each thing briefly."""
 
+import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.metadata import version
+from itertools import starmap
 from typing import Any
+
+import llama_cpp
 
 from ggsteer_convert.bake import has_biases
 
 from ..backends.capture import Reads
 from ..backends.interface import Backend
 from ..core.errors import Error
+from ..core.extras import has_extra
 from ..core.vector import spell_layers
 from ..training.distill import Distill
 from ..training.lorra import adapted_matrices
 from ..training.recipe import Recipe
 from ..training.teacher import check_can_teach
 from ..training.trainer import check_can_steer, estimate_for, new_task
+from .agreement import Agreement
+lazy from ..backends.torch_devices import choose_device
 
 _TYPICAL = Recipe("Talk like a pirate.")
 
@@ -29,8 +38,8 @@ class Finding:
     figures: dict[str, Any] = field(default_factory=dict)
 
 
-def check(model: Backend, device: str | None = None) -> Iterator[Finding]:
-    """`device` is PyTorch's."""
+def check(model: Backend, on_cpu: Callable[[], Backend], device: str | None = None) -> Iterator[Finding]:
+    """`on_cpu` loads the model again, to compare its devices with. `device` is PyTorch's."""
 
     def chat() -> _Result:
         model.batch(["Hello."], max_tokens=1)
@@ -76,8 +85,42 @@ def check(model: Backend, device: str | None = None) -> Iterator[Finding]:
         "train": train,
         "lorra": lorra,
     }
-    for feature, trial in trials.items():
-        try:
-            yield Finding(feature, True, *trial())
-        except Error as fault:
-            yield Finding(feature, False, str(fault))
+    yield from starmap(_finding, trials.items())
+    if model.weights.on_device or (has_extra("train") and choose_device(device).type != "cpu"):
+        with on_cpu() as reference:
+            yield from _compared(model, reference, device)
+
+
+def _compared(model: Backend, on_cpu: Backend, device: str | None) -> Iterator[Finding]:
+    agreement = cache(lambda: Agreement(model, on_cpu))
+
+    def within(compare: Callable[[Agreement], float]) -> _Result:
+        error = compare(agreement())
+        return f"within {error:.1%}", {"error": error}
+
+    for feature, compare in {
+        "steer": Agreement.steering,
+        "read": Agreement.reading,
+        "train": partial(Agreement.gradient, device=device),
+    }.items():
+        yield _finding(f"{feature} as on the CPU", partial(within, compare))
+
+
+def _finding(feature: str, trial: Callable[[], _Result]) -> Finding:
+    try:
+        return Finding(feature, True, *trial())
+    except Error as fault:
+        return Finding(feature, False, str(fault))
+
+
+def system(model: Backend, device: str | None = None) -> dict[str, str]:
+    """What a bug report needs, with no path or user name."""
+    kernels = " ".join(llama_cpp.llama_print_system_info().decode().replace(" = 1", "").replace("|", "").split())
+    found = {
+        "ggsteer": f"{version('ggsteer')} under Python {platform.python_version()} on {platform.platform()}",
+        "llama-cpp-python": f"{version('llama-cpp-python')} with {kernels}",
+        "devices": ", ".join(model.weights.devices) or "the CPU alone",
+    }
+    if has_extra("train"):
+        found["PyTorch"] = f"{version('torch')} on {choose_device(device)}"
+    return found

@@ -163,6 +163,13 @@ class LlamaBackend(Backend):
         with self._open(self._capturing):  # which `adapt` and `close` wait for, and replies do not
             return GraphForward(self, self.weights, device)
 
+    def on_cpu(self) -> LlamaBackend:
+        """The same model and adapters, straight from the mapped file, to compare a device with."""
+        weights = Weights.load(self.weights.files.paths(), as_stored=True)
+        weights.context = self._cells  # by which some models choose their rope
+        weights.adapters.choose(self.weights.adapters.chosen)
+        return LlamaBackend(weights, self.threads, self.parallel)
+
     @property
     def weights(self) -> Weights:
         return self._weights

@@ -40,6 +40,12 @@ def remote(endpoints: Sequence[str]) -> list[int]:
     return devices
 
 
+def described(device: int) -> str:
+    """Such as "CUDA0 (NVIDIA H100)"."""
+    name, kind = (function(f"ggml_backend_dev_{each}", c_char_p, c_void_p)(device) for each in ("name", "description"))
+    return f"{name.decode()} ({kind.decode()})"
+
+
 def buffer_type(name: str, devices: Sequence[int]) -> int:
     """Of the CPU or one of these devices."""
     kinds = map(function("ggml_backend_dev_buffer_type", c_void_p, c_void_p), [*_local(_CPU), *devices])

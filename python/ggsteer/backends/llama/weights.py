@@ -22,6 +22,7 @@ from ...core.sampling import Sampling
 from ...store.gguf_names import shards_of
 from ..tokenizer import Tokenizer
 from .adapters import Adapters
+from .devices import described
 from .model_files import UNMAPPING, ModelFiles, release_pages
 from .native import Quiet, ggml
 from .placement import Fitted, Placement
@@ -103,6 +104,11 @@ class Weights:
         original = self.field("{}.rope.scaling.original_context_length")
         switches = original and Tensors(self.files.paths()).read("rope_factors_long.weight") is not None
         return int(original) if original and switches else self.trained_length
+
+    @property
+    def devices(self) -> list[str]:
+        """Those beside the CPU that it was loaded for."""
+        return list(map(described, self._fitted.devices)) if self._fitted else []
 
     @property
     def quantization(self) -> str:
