@@ -15,7 +15,7 @@ TEXT = [{"role": "user", "content": "Which river is the longest, and why does no
 
 # A tiny model has too few inputs to give a constant as exactly as a real one does.
 @pytest.mark.filterwarnings("ignore:It steers less exactly")
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3", "experts", "lfm2"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3", "gemma4", "experts", "lfm2"])
 def test_the_adapter_steers_as_the_vector_does(gguf_of, tmp_path, kind):
     path, file = gguf_of(kind), tmp_path / "adapter.gguf"
     with ggsteer.load(path, threads=1) as model:

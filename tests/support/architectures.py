@@ -29,6 +29,7 @@ WRITER = PEERS / "test-llama-archs"
 TOKENS = np.random.default_rng(0).integers(128, size=72).tolist()  # past the sliding windows, and a recurrent chunk
 MOST_LOGIT_ERROR = 5e-3
 MOST_SLOPE_ERROR = 0.03
+DIAL_SIZE = 0.4  # over all of its layers, against an activation, as a trained one has
 
 
 def write_models(folder, architectures="."):
@@ -162,13 +163,28 @@ def steering_error(path):
     return float(max(found))
 
 
+def as_if_trained(path, random):
+    """Trained tokens have a direction in common, of which an adapter makes its constant. And where attention has no
+    scale of its own, training makes its norms small, without which any rounding sends the model adrift."""
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if tensor.name == "token_embd.weight":
+            tensor.data[...] += tensor.data.std() * random.standard_normal(tensor.data.shape[-1])
+        elif path.name.startswith(("gemma4", "gemma3n")) and tensor.name.endswith(("q_norm.weight", "k_norm.weight")):
+            tensor.data[...] *= len(tensor.data) ** -0.25
+
+
 def baking_error(path, device):
     """The share of the KL divergence that a baked copy leaves, and its growth. None if the model ignores vectors."""
-    stock, random = Stock(path), np.random.default_rng(0)
-    directions = 0.3 * random.standard_normal(stock.shape, np.float32)
-    plain, steered = (
-        stock.logits(TOKENS, sign * directions * (np.arange(len(directions)) > 0)[:, None]) for sign in (0, 1)
-    )
+    random = np.random.default_rng(0)
+    as_if_trained(path, random)
+    stock = Stock(path)
+    directions = np.zeros(stock.shape, np.float32)
+    with ggsteer.load(path, threads=1, context=256, parallel=2) as model:
+        if not (layers := model.native_layers()):
+            return None
+        sizes = np.median(model.trace(TOKENS, layers).std(-1), 0)[:, None]
+    directions[layers] = DIAL_SIZE / len(layers) ** 0.5 * sizes * random.standard_normal((len(layers), stock.shape[1]))
+    plain, steered = (stock.logits(TOKENS, sign * directions) for sign in (0, 1))
     if np.array_equal(plain, steered):
         return None
 
@@ -182,7 +198,7 @@ def baking_error(path, device):
         warnings.catch_warnings(action="ignore"),
         ggsteer.load(path, threads=1, context=256, parallel=2) as model,
     ):
-        ggsteer.bake(model, ggsteer.Vector(dict(enumerate(directions[1:], 1))), baked, device=device)
+        ggsteer.bake(model, ggsteer.Vector({n: directions[n] for n in layers}), baked, device=device)
     left = divergence(steered, Stock(baked).logits(TOKENS, 0 * directions)).mean() / divergence(steered, plain).mean()
     return float(left), baked.stat().st_size / path.stat().st_size - 1
 

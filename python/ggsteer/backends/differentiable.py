@@ -33,6 +33,7 @@ class Writer:
     site: Site
     depth: float  # in blocks: 3 at the end of block 2, and 2.5 in its middle
     is_shown: bool  # its site can be read
+    readers: tuple[str, ...] = ()  # matrices that read the stream after it, before its block ends, as in Gemma 4
 
 
 class Differentiable(ABC):
@@ -97,6 +98,10 @@ class Differentiable(ABC):
         self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
     ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         """For each writer, by token: its input, its scaled product with any bias, and its site if that is shown."""
+        raise Error(_NO_ADAPTERS)
+
+    def times(self, matrix: str, x: Tensor) -> Tensor:
+        """The product of a matrix, by its name, with one vector."""
         raise Error(_NO_ADAPTERS)
 
     def settle(self) -> None:  # noqa: B027  (most have nothing to do)

@@ -58,8 +58,7 @@ def fit_adapter(model: Backend, vector: Vector, reference: Reference, device: st
     with explaining_memory():
         forward.settle()
         carried = _carried(forward, directions)
-        seen = _observed(forward, texts, carried, directions)
-        factors = {writer.matrix: seen[writer].closed_form(direction) for writer, direction in carried.items()}
+        factors = _closed_form(forward, texts, carried, directions)
         best = judged(factors)
         if not best[1].is_within(_CLOSE_ENOUGH):
             progress.note(f"The closed form leaves {best[1]}, so the gradient takes over.")
@@ -154,17 +153,24 @@ def _ratio(wanted: Tensor, given: Tensor, axis: int) -> Tensor:
     return (wanted * given).sum(axis, keepdim=True) / given.square().sum(axis, keepdim=True).clamp(min=1e-30)
 
 
-def _observed(
-    forward: Differentiable, texts: Sequence[Tokens], writers: Mapping[Writer, Tensor], add: Mapping[int, Tensor]
-) -> dict[Writer, _Observed]:
-    seen = {writer: _Observed([], torch.zeros((), device=forward.device)) for writer in writers}
+def _closed_form(
+    forward: Differentiable, texts: Sequence[Tokens], carried: Mapping[Writer, Tensor], add: Mapping[int, Tensor]
+) -> _Factors:
+    """A matrix that reads the stream after a writer sees its direction too early, and so takes that away again."""
+    early = {
+        replace(writer, matrix=name, is_shown=False): direction
+        for writer, direction in carried.items()
+        for name in writer.readers
+    }
+    wanted = {**carried, **{reader: -forward.times(reader.matrix, each) for reader, each in early.items()}}
+    seen = {writer: _Observed([], torch.zeros((), device=forward.device)) for writer in wanted}
     with torch.no_grad(), progress.stage("Reading", len(texts)) as advance:
         for text, scale in zip(texts, cycle(_SCALES), strict=False):
             scaled = {layer: scale * direction for layer, direction in add.items()}
-            for writer, values in zip(writers, forward.around(text, list(writers), scaled), strict=True):
-                seen[writer].add(*values)
+            for writer, (inputs, *results) in zip(wanted, forward.around(text, list(wanted), scaled), strict=True):
+                seen[writer].add(inputs + scale * early.get(writer, 0), *results)
             advance(1)
-    return seen
+    return {writer.matrix: seen[writer].closed_form(direction) for writer, direction in wanted.items()}
 
 
 def _refined(

@@ -99,9 +99,8 @@ class GraphForward(Differentiable):
 
     def writers(self) -> list[Writer]:
         adaptable = self.adaptable()
-        return [
-            each for each in sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks) if each.matrix in adaptable
-        ]
+        found = sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks)
+        return [each for each in found if {each.matrix, *each.readers} <= adaptable.keys()]
 
     def around(
         self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
@@ -113,6 +112,9 @@ class GraphForward(Differentiable):
             node: v.reshape(len(tokens), -1) for node, v in zip(wanted, self._replay(graph, wanted, add), strict=True)
         }
         return [(rows[inputs], rows[product], rows[added] if added else None) for inputs, product, added in nodes]
+
+    def times(self, matrix: str, x: Tensor) -> Tensor:
+        return self._matrices.times(next(each for each in self._multiplied if each.name == matrix), x[None])[0].float()
 
     def _logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens], add: Mapping[int, Tensor]) -> Tensor:
         graph, rows = self._recorded(prompts, replies, all_outputs=False)

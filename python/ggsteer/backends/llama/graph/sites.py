@@ -19,10 +19,7 @@ _PART_OF = {"attention": "attention", "head": "attention", "mlp": "mlp", "neuron
 
 def products_of(graph: Graph, part: str, layer: int) -> list[Node]:
     name = re.compile(rf"blk\.{layer}\.({_LAST_MATRICES[part]})\.weight")
-    products = (node for node in graph.nodes if node.op in ("MUL_MAT", "MUL_MAT_ID"))
-    return [
-        node for node in products if (first := _source(node, 0)).op == "WEIGHT" and name.fullmatch(first.detail.name)
-    ]
+    return [node for node in graph.nodes if node.op in ("MUL_MAT", "MUL_MAT_ID") and name.fullmatch(_matrix(node))]
 
 
 def locate(graph: Graph, site: Site) -> tuple[Node, tuple[int, ...]]:
@@ -43,15 +40,28 @@ def writers(graph: Graph, blocks: int) -> Iterator[Writer]:
             if len(products) == 1 and products[0].op == "MUL_MAT":
                 site = Site("mlp" if part == "mlp" else "attention", layer)
                 try:
-                    is_shown = bool(locate(graph, site))
+                    added = locate(graph, site)[0]
                 except Error:
-                    is_shown = False
+                    added = None
                 depth = layer + (0.5 if part == "attention" and by_part["mlp"] else 1)
-                yield Writer(_source(products[0], 0).detail.name, site, depth, is_shown)
+                readers = _readers(graph, added, layer) if added and part == "mlp" else ()
+                yield Writer(_matrix(products[0]), site, depth, bool(added), readers)
+
+
+def _readers(graph: Graph, added: Node, layer: int) -> tuple[str, ...]:
+    stream = next(node for node in graph.nodes if node.op == "ADD" and added in node.sources)
+    names = (_matrix(node) for node in graph.nodes if node.op == "MUL_MAT" and node.sources[1] is stream)
+    return tuple(name for name in names if name.startswith(f"blk.{layer}."))
+
+
+def _matrix(product: Node) -> str:
+    """Empty where it multiplies no weight."""
+    first = _source(product, 0)
+    return first.detail.name if first.op == "WEIGHT" else ""
 
 
 def around(graph: Graph, writer: Writer) -> tuple[Node, Node, Node | None]:
-    (product,) = products_of(graph, writer.site.kind, writer.site.layer)
+    product = next(node for node in graph.nodes if node.op == "MUL_MAT" and _matrix(node) == writer.matrix)
     result = product
     for node in graph.nodes:  # NVFP4's scale comes before an adapter, and a bias is as good as before it
         if node.op in ("MUL", "ADD") and node.sources[0] is result and (weight := _source(node, 1)).op == "WEIGHT":
