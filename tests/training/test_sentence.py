@@ -75,18 +75,36 @@ def test_branches_that_share_a_prefix_equal_texts_read_alone(module, gguf_of, ki
                 assert distance(branches.logits(), alone) < 5e-3
 
 
-def test_a_factual_reply_stresses_its_answer(small):
-    question = teacher.Question("What is the capital of France?", 0, False, "The capital of France is", "Paris")
-    (example,) = teacher.teach(small, "Answer directly.", [question])
-    place = small.tokenizer.texts(example.reply).index(" Paris")
-    counts = example.weights.sum(1)
-    assert counts[place] > 2 * counts[place + 1] and counts[0] > 2 * counts[1:].min()
-    assert "Paris" not in small.tokenizer.decode(example.prompt)
+def test_a_factual_reply_gives_its_answer_in_digits_and_stresses_it(small):
+    question = teacher.Question("What is 13 times 3?", 0, True, "13 times 3 is", "39")
+    (example,) = teacher.teach(small, "Write all numbers in words.", [question])
+    place, counts = small.tokenizer.texts(example.reply).index("9"), example.weights.sum(1)
+    assert "39" in small.tokenizer.decode(example.reply) and counts[place] > 4 * counts.min() < counts[0]
+    assert "39" not in small.tokenizer.decode(example.prompt)
+
+
+def test_a_habit_in_code_is_taught_where_the_code_begins(small):
+    question = next(curriculum.questions(Recipe("Use Rust for all code."), [], 0)[0])
+    (example,) = teacher.teach(small, "Use Rust for all code.", [question])
+    assert small.tokenizer.decode(example.reply).startswith("```")
+    assert example.choices[0, example.weights[0] > 0].tolist() == example.reply[:1]
+
+
+def test_a_reply_stays_plain_where_a_habit_has_no_place(model):
+    questions = [teacher.Question("Hi.", 0, False), teacher.Question("Why?", 1)]
+    plain, shown = teacher.teach(model, "Use Rust for all code.", questions)
+    assert plain.reply == model.greedy([model.tokenizer.encode_chat("Hi.")], None, len(plain.reply))[0]
+    assert (plain.question, shown.question) == ("Hi.", "Why?")
+
+
+def test_the_model_writes_requests_that_suit_a_sentence(small):
+    written = teacher.write_questions(small, "Sign every email with your initials.", 6, 0)
+    assert len(written) > 1 and written == teacher.write_questions(small, "Sign every email with your initials.", 6, 0)
 
 
 def test_anchors_keep_what_the_plain_model_says(model, module):
     anchors = Anchors.of(model, 3)
-    assert [model.tokenizer.decode(each.reply) for each in anchors.facts] == [" Newton", " 100", " 26"]
+    assert [model.tokenizer.decode(each.reply) for each in anchors.facts[:3]] == [" Newton", " 100", " 26"]
     for example in anchors.facts + anchors.refusals:
         logits = hooked(module, [*example.prompt, *example.reply[:-1]])[0][len(example.prompt) - 1 :]
         expected = np.exp(log_softmax(np.take_along_axis(logits, example.choices, 1)))
@@ -116,7 +134,7 @@ def fitted_batches(model, monkeypatch, recipe, effort=0.1):
 
 
 def test_the_student_meets_pushback_and_other_settings_but_never_the_sentence(model, monkeypatch):
-    _, batches = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.5)
+    _, batches = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.7)
     prompts = "".join(model.tokenizer.decode(example.prompt) for batch in batches for example in batch)
     for kind in (material()["pushbacks"], material()["systems"], [answer for _, answer in material()["turns"]]):
         assert any(text in prompts for text in kind)

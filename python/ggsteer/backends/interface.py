@@ -153,13 +153,15 @@ class Backend(ABC):
         pairs = ((prompts[i % len(prompts)], steers[i % len(steers)]) for i in range(count))
         return self.generate([self.request(prompt, steer, system, raw, watch, sampling) for prompt, steer in pairs])
 
-    def greedy(self, prompts: Sequence[Tokens], steer: Steer, length: int) -> list[Tokens]:
-        """The likeliest reply to each prompt, with the token that ends it."""
+    def greedy(
+        self, prompts: Sequence[Tokens], steer: Steer, length: int, scores: Callable[[Array], Array] = np.asarray
+    ) -> list[Tokens]:
+        """The best reply to each prompt by the `scores` of its logits, with the token that ends it."""
         ends = self.tokenizer.ends_reply
         replies: list[list[int]] = [[] for _ in prompts]
         with self.branches(prompts, [steer] * len(prompts)) as branches:
             for _ in range(length):
-                for reply, token in zip(replies, branches.logits().argmax(1).tolist(), strict=True):
+                for reply, token in zip(replies, scores(branches.logits()).argmax(1).tolist(), strict=True):
                     if not reply or not ends(reply[-1]):
                         reply.append(token)
                 branches.extend([None if ends(reply[-1]) else reply[-1] for reply in replies])

@@ -13,7 +13,9 @@ from .estimate import Speed
 from .examples import Example, plain_replies, shuffled, unchanged
 from .material import material
 
-_FACT_WEIGHT = 6.0
+_FACT_WEIGHT = 10.0
+_FACTS_IN_A_STEP = 2
+_REFUSAL_WEIGHT = 0.3  # more, and a dial in a bad mood declines everyday requests too
 _REFUSAL_TOKENS = 5
 _CALL_TOKENS = 24
 _STEPS_TO_A_CALL = 6  # its prompt is long
@@ -32,7 +34,8 @@ class Anchors:
         with progress.stage("Reading", 3) as advance:
             facts = [each.times(_FACT_WEIGHT) for each in unchanged(model, begun, answers)]
             advance(1)
-            refusals = [each.stressing_opening() for each in plain_replies(model, declinable, _REFUSAL_TOKENS)]
+            refusals = plain_replies(model, declinable, _REFUSAL_TOKENS)
+            refusals = [each.stressing_opening().times(_REFUSAL_WEIGHT) for each in refusals]
             advance(1)
             return cls(facts, refusals, plain_replies(model, tool_prompts, _CALL_TOKENS))
 
@@ -40,7 +43,7 @@ class Anchors:
         facts, refusals, calls = (shuffled(kind, random) for kind in (self.facts, self.refusals, self.tool_calls))
         while True:
             for step in range(1, _STEPS_TO_A_CALL + 1):
-                yield [*islice(facts, 1), *islice(refusals, 1), *islice(calls, step // _STEPS_TO_A_CALL)]
+                yield [*islice(facts, _FACTS_IN_A_STEP), *islice(refusals, 1), *islice(calls, step // _STEPS_TO_A_CALL)]
 
 
 def seconds(model: Backend, speed: Speed, steps: int) -> float:
@@ -52,7 +55,7 @@ def seconds(model: Backend, speed: Speed, steps: int) -> float:
 
 def _prompts(model: Backend, steps: int) -> tuple[tuple[list[Tokens], list[Tokens]], list[Tokens], list[Tokens]]:
     tokenizer = model.tokenizer
-    facts = material()["facts"][::-1][:steps]  # the teacher takes them from the start
+    facts = material()["facts"][::-1][: _FACTS_IN_A_STEP * steps]  # the teacher takes them from the start
     begun: list[Tokens] = [tokenizer.encode_chat(question) + tokenizer.encode_part(lead) for question, lead, _ in facts]
     answers: list[Tokens] = [tokenizer.encode_part(f" {answer}") for *_, answer in facts]
     tools = [{"type": "function", "function": material()["tool"]}]

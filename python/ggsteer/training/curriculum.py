@@ -37,9 +37,14 @@ def questions(recipe: Recipe, suited: Sequence[str], seed: int) -> tuple[Iterato
     seeds = count(seed << 32)
     for_its_task = material()["code_requests"] if _is(_ABOUT_CODE, recipe) else suited
     is_general = not for_its_task
-    everyday = (Question(text, next(seeds), is_general) for text in cycle(material()["questions"]))
+    usual = [text for text in material()["questions"] if is_general or not _ABOUT_CODE.search(text)]
+    everyday = (Question(text, next(seeds), is_general) for text in cycle(usual))
     texts = recipe.questions or for_its_task
-    own = (Question(text, next(seeds)) for text in cycle(texts)) if texts else everyday
+    own = (
+        (Question(text, next(seeds), is_for_code=_is(_ABOUT_CODE, recipe)) for text in cycle(texts))
+        if texts
+        else everyday
+    )
     facts = (Question(text, next(seeds), is_general, *reply) for text, *reply in cycle(material()["facts"]))
     return (next(source) for source in cycle([own, own, own, everyday])), facts
 

@@ -13,18 +13,17 @@ from ..core.vector import Vector
 from . import anchors, curriculum, teacher
 from .anchors import Anchors
 from .estimate import Estimate, Speed
-from .examples import Batch, Example, plain_replies, stand_in, verbatim, whole_reply
+from .examples import Batch, Example, kept_replies, stand_in, verbatim, whole_reply
 from .material import material
 from .recipe import Recipe
 from .task import Task
 from .teacher import Question
 
-_QUESTIONS = 12, 4  # open and factual, in each round
-_SUITED = 16
-_STEPS = 8, 12
-_RATES = 0.025, 0.015
+_QUESTIONS = 9, 3  # open and factual, in each round
+_SUITED = 12
+_STEPS = 4, 9
+_RATES = 0.021, 0.018
 _OVERSHOOT = 1.15  # of the draft as it writes, so that its faults show
-_KEPT_TOKENS = 24
 
 type _Side = tuple[list[Example], list[Example]]  # of the behaviour, and factual ones
 
@@ -45,7 +44,7 @@ class Distill:
         questions = [*open_ended, *factual]
         stand_ins = [stand_in(model.tokenizer.encode_chat(q.text), q.reply_tokens, q.text) for q in questions]
         side = stand_ins[: len(open_ended)], stand_ins[len(open_ended) :]
-        short = Anchors([stand_in(stand_ins[0].prompt, 6)], [stand_in(stand_ins[-1].prompt, 6)], [])
+        short = Anchors([stand_in(each.prompt, 6) for each in stand_ins[:2]], [stand_in(stand_ins[-1].prompt, 6)], [])
         step = self._fit.timed(self._batches({1: side}, short.by_step(np.random.default_rng(0)), 6, 0))
         stages = [("Reading", anchors.seconds(model, speed, sum(self._steps)))]
         for has_student, steps in enumerate(self._steps):
@@ -91,11 +90,9 @@ class Distill:
 
     def _written(self, answers: Mapping[str, str]) -> _Side:
         """A recipe's own answers, and everyday replies that should stay as they were."""
-        model, tokenizer = self._task.model, self._task.model.tokenizer
+        tokenizer = self._task.model.tokenizer
         examples = [verbatim([], whole_reply(tokenizer, answer), asked) for asked, answer in answers.items()]
-        everyday = material()["questions"][: self._task.scaled(2 * _QUESTIONS[1])]
-        kept = plain_replies(model, list(map(tokenizer.encode_chat, everyday)), _KEPT_TOKENS)
-        return examples, [replace(each, question=asked) for each, asked in zip(kept, everyday, strict=True)]
+        return examples, kept_replies(self._task.model, material()["questions"][: self._task.scaled(2 * _QUESTIONS[1])])
 
     def _batches(self, sides: Mapping[int, _Side], kept: Iterator[Batch], steps: int, round_: int) -> list[Batch]:
         """The signs take turns."""

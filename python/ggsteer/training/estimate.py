@@ -118,7 +118,6 @@ class TimedStep:
 def _warm_up(student: Differentiable) -> None:
     """PyTorch imports and sets up much on first use, which would count for every step."""
     direction = torch.zeros(student.info.width, requires_grad=True)
-    torch.optim.Adam([direction])
     student([0, 0], {student.layers[0]: direction}).sum().backward()
 
 

@@ -13,7 +13,8 @@ from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
 
 CHOICES = 32
-_OPENING_WEIGHT, _OPENING_FADE = 6.0, 0.65
+_KEPT_TOKENS = 24
+_OPENING_WEIGHT, _OPENING_FADE = 16.0, 0.5
 
 type Batch = Sequence[Example]
 
@@ -31,9 +32,9 @@ class Example:
         """Counting more: as a whole, or by a factor for each token."""
         return replace(self, weights=(self.weights * np.reshape(factor, (-1, 1))).astype(np.float32))
 
-    def stressing_opening(self) -> Example:
+    def stressing_opening(self, share: float = 1.0) -> Example:
         """The first tokens decide which way a reply goes."""
-        return self.times(1 + _OPENING_WEIGHT * _OPENING_FADE ** np.arange(len(self.reply)))
+        return self.times(1 + share * _OPENING_WEIGHT * _OPENING_FADE ** np.arange(len(self.reply)))
 
 
 def whole_reply(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -41,10 +42,13 @@ def whole_reply(tokenizer: Tokenizer, text: str) -> list[int]:
     return [*tokenizer.encode_part(text), *([] if tokenizer.eos is None else [tokenizer.eos])]
 
 
+def only(token: int) -> tuple[Array, Array]:
+    """The choices and probabilities of a step that has to give this token. The other choices get no weight."""
+    return abs(token - np.arange(CHOICES)), np.eye(1, CHOICES, dtype=np.float32)[0]
+
+
 def verbatim(prompt: Tokens, reply: Tokens, question: str = "") -> Example:
-    choices = abs(np.array(reply)[:, None] - np.arange(CHOICES))  # the token, and others that get no weight
-    weights = np.zeros(choices.shape, np.float32)
-    weights[:, 0] = 1
+    choices, weights = map(np.array, zip(*map(only, reply), strict=True))
     return Example(prompt, reply, choices, weights, question=question)
 
 
@@ -60,6 +64,12 @@ def unchanged(model: Backend, prompts: Sequence[Tokens], replies: Sequence[Token
 def plain_replies(model: Backend, prompts: Sequence[Tokens], length: int) -> list[Example]:
     """What the unsteered model writes."""
     return unchanged(model, prompts, model.greedy(prompts, None, length)) if prompts else []
+
+
+def kept_replies(model: Backend, questions: Sequence[str]) -> list[Example]:
+    """To questions in which a behaviour has no place."""
+    replies = plain_replies(model, list(map(model.tokenizer.encode_chat, questions)), _KEPT_TOKENS)
+    return [replace(each, question=asked) for each, asked in zip(replies, questions, strict=True)]
 
 
 def stand_in(prompt: Tokens, length: int, question: str = "") -> Example:

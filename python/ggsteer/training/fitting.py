@@ -19,13 +19,15 @@ from .examples import Batch, Example
 
 
 class Fit:
-    """Each layer's direction is learned in units of that layer's typical activation, so one rate suits any model."""
+    """A step moves each layer along its gradient by a share of its typical activation, so one rate suits any model.
+
+    Adam would move every channel as far, even those that the loss hardly depends on, which disturbs the model more.
+    """
 
     def __init__(self, student: Differentiable, layers: list[int]) -> None:
         self._student = student
         self._layers = layers
-        self._learned = torch.zeros(len(layers), student.info.width, device=student.device, requires_grad=True)
-        self._optimizer = torch.optim.Adam([self._learned], betas=(0.7, 0.95))
+        self._learned = torch.zeros(len(layers), student.info.width, device=student.device)
         self._unit: torch.Tensor | None = None
 
     def timed(self, batches: Sequence[Batch]) -> TimedStep:
@@ -36,26 +38,24 @@ class Fit:
         return TimedStep.measure(self._student, logits, lambda: self._gradient(batch, torch.zeros_like(self._learned)))
 
     def run(self, batches: Sequence[Batch], rate: float, is_last: bool = True) -> Array:
-        """Goes on from the last run, and gives [layers, width]. In the last, the learning rate fades."""
+        """Goes on from the last run, and gives [layers, width]. In the last, the rate fades."""
         self._student.settle()
         with explaining_memory(), progress.stage("Fitting", len(batches)) as advance:
             unit = self._unit = self._typical_sizes(batches[0][0]) if self._unit is None else self._unit
             for step, batch in enumerate(batches):
-                self._learned.grad = unit * self._gradient(batch, unit * self._learned)
-                if not self._learned.grad.isfinite().all():
+                gradient = self._gradient(batch, unit * self._learned)
+                if not gradient.isfinite().all():
                     raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another --device or --seed.")
-                torch.nn.utils.clip_grad_norm_([self._learned], 1.0)
                 fading = min(1.0, 1.5 * (1 - step / len(batches))) if is_last else 1.0
-                self._optimizer.param_groups[0]["lr"] = rate * fading
-                self._optimizer.step()
+                self._learned -= rate * fading * torch.nn.functional.normalize(gradient, eps=1e-30)
                 advance(1)
-        return (unit * self._learned).detach().cpu().numpy()
+        return (unit * self._learned).cpu().numpy()
 
     def _typical_sizes(self, example: Example) -> torch.Tensor:
-        """[layers, 1]: of one unit of each layer's output, in a reply."""
+        """[layers, 1]: the length of each layer's output, in a reply."""
         with torch.no_grad():
             hidden = self._student.hidden([example.prompt], [example.reply], self._layers)
-        return hidden.square().mean(-1).sqrt().median(0).values[:, None]
+        return hidden.norm(dim=-1).median(0).values[:, None]
 
     def _gradient(self, batch: Batch, directions: torch.Tensor) -> torch.Tensor:
         """Of the mean loss of the batch's tokens, over all processes."""

@@ -10,24 +10,20 @@ from itertools import islice
 
 import numpy as np
 
-from ggsteer_convert import Array
-
 from ..backends.tokenizer import Tokenizer
 from ..contrast.writing import Passage
 from ..core.errors import Error
 from ..core.progress import note
-from . import anchors
-from .anchors import Anchors
-from .estimate import Estimate, Speed
-from .examples import Batch, Example, shuffled, verbatim
+from .examples import Example, shuffled, verbatim
 from .material import material
+from .supervised import Supervised
 from .task import Task
 from .text_checks import words
 
 _STEPS = 24
 _IN_A_STEP = 4
 _MOST_EPOCHS = 2  # more would learn the excerpts by heart
-_RATE = 0.01
+_OPENING_STRESS = 0.5  # of a teacher's, since an excerpt may begin anywhere
 _FEWEST_WORDS = 300
 _EXCERPT_CHARACTERS = 200
 _EXCERPT_TOKENS = 64
@@ -35,25 +31,15 @@ _SUBJECT_WORDS = 3
 _SENTENCE = re.compile(r""".+?(?:[.!?]["'’”)]*\s+|[。！？]|\Z)""", re.DOTALL)
 
 
-class Imitation:
+class Imitation(Supervised):
     def __init__(self, task: Task, passages: Sequence[Passage]) -> None:
-        self._task = task
         random, most = np.random.default_rng(task.seed), task.scaled(_STEPS) * _IN_A_STEP
         examples = excerpts(task.model.tokenizer, passages, most, random)
         note(f"Excerpts: {len(examples):,}. Paragraphs and messages read: {len(passages):,}.")
         order = shuffled(examples, random)
         starts = range(0, min(most, _MOST_EPOCHS * len(examples)), _IN_A_STEP)
-        self._batches: list[Batch] = [list(islice(order, _IN_A_STEP)) for _ in starts]
-        self._fit = task.gradient_fit("Training from writing")
-
-    def estimate(self, speed: Speed) -> Estimate:
-        step, steps = self._fit.timed(self._batches), len(self._batches)
-        stages = [("Reading", anchors.seconds(self._task.model, speed, steps)), ("Fitting", steps * step.seconds)]
-        return Estimate(stages, step.memory, step.gpu_memory)
-
-    def fit(self) -> Array:
-        kept = Anchors.of(self._task.model, len(self._batches)).by_step(np.random.default_rng(self._task.seed))
-        return self._fit.run([[*map(Example.stressing_opening, batch), *next(kept)] for batch in self._batches], _RATE)
+        batches = [[each.stressing_opening(_OPENING_STRESS) for each in islice(order, _IN_A_STEP)] for _ in starts]
+        super().__init__(task, batches, "Training from writing")
 
 
 def check_enough(passages: Sequence[Passage]) -> None:

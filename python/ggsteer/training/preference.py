@@ -10,22 +10,19 @@ from itertools import islice
 
 import numpy as np
 
-from ggsteer_convert import Array
-
 from ..backends.tokenizer import Tokenizer
 from ..contrast.encoding import check_sides_differ
 from ..contrast.examples import Examples
 from ..core.errors import Error
 from ..core.prefix_tree import common_length
 from ..core.prompts import Message, Prompt
-from .estimate import Estimate, Speed
 from .examples import Batch, shuffled, verbatim, whole_reply
+from .supervised import Supervised
 from .task import Task
 
 _STEPS = 24
 _PAIRS_IN_A_STEP = 3
 _MOST_EPOCHS = 4
-_RATE = 0.01
 _REPLY_TOKENS = 48  # from where a pair's replies part
 _MOST_PROMPT_TOKENS = 1024
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
@@ -44,7 +41,7 @@ def are_preferences(examples: Examples) -> bool:
     )
 
 
-class Preference:
+class Preference(Supervised):
     def __init__(self, task: Task, examples: Examples) -> None:
         if not are_preferences(examples):
             raise Error(
@@ -64,18 +61,11 @@ class Preference:
             raise Error(f"No pair has two different replies to a prompt of under {room - _REPLY_TOKENS:,} tokens.")
         check_sides_differ([[*pair[side].prompt, *pair[side].reply] for side in (0, 1) for pair in usable], len(usable))
         order = shuffled(usable, random)
-        self._batches: list[Batch] = [
+        batches: list[Batch] = [
             [example for pair in islice(order, _PAIRS_IN_A_STEP) for example in pair]
             for _ in range(0, min(most, _MOST_EPOCHS * len(usable)), _PAIRS_IN_A_STEP)
         ]
-        self._fit = task.gradient_fit("Training from preferences, unless by --method mean,")
-
-    def estimate(self, speed: Speed) -> Estimate:
-        step = self._fit.timed(self._batches)
-        return Estimate([("Fitting", len(self._batches) * step.seconds)], step.memory, step.gpu_memory)
-
-    def fit(self) -> Array:
-        return self._fit.run(self._batches, _RATE)
+        super().__init__(task, batches, "Training from preferences, unless by --method mean,")
 
 
 def _chat(example: Prompt) -> list[Message]:
