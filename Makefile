@@ -32,10 +32,11 @@ test-core: setup
 	$(BIN)/cmake --build build/core --parallel 2
 	build/core/core_tests "$(LIBLLAMA)"
 
-# Steering and the gradient on every one of llama.cpp's random models.
+# Steering, the gradient and baking on every one of llama.cpp's random models.
 test-architectures: peers
 	$(BIN)/python tests/support/architectures.py steering
 	$(BIN)/python tests/support/architectures.py gradient
+	$(BIN)/python tests/support/architectures.py bake
 
 test-smollm3: server-peers
 	$(BIN)/python -m pytest -q --noconftest tests/real/test_smollm3.py

@@ -171,10 +171,12 @@ def as_if_trained(path, random):
             tensor.data[...] += tensor.data.std() * random.standard_normal(tensor.data.shape[-1])
         elif path.name.startswith(("gemma4", "gemma3n")) and tensor.name.endswith(("q_norm.weight", "k_norm.weight")):
             tensor.data[...] *= len(tensor.data) ** -0.25
+        elif path.name.startswith("kimi-k3") and tensor.name.endswith(".scale"):
+            tensor.data[...] = 1  # its graph ignores them, so a real file can have none
 
 
 def baking_error(path, device):
-    """The share of the KL divergence that a baked copy leaves, and its growth. None if the model ignores vectors."""
+    """The share of the KL divergence that a baked copy leaves, and its growth. None if the vector hardly acts."""
     random = np.random.default_rng(0)
     as_if_trained(path, random)
     stock = Stock(path)
@@ -185,7 +187,7 @@ def baking_error(path, device):
         sizes = np.median(model.trace(TOKENS, layers).std(-1), 0)[:, None]
     directions[layers] = DIAL_SIZE / len(layers) ** 0.5 * sizes * random.standard_normal((len(layers), stock.shape[1]))
     plain, steered = (stock.logits(TOKENS, sign * directions) for sign in (0, 1))
-    if np.array_equal(plain, steered):
+    if divergence(steered, plain).mean() < 1e-3:  # any copy would pass for steered
         return None
 
     def texts(model, vector, questions):  # these models have no tokenizer

@@ -90,14 +90,13 @@ class Differentiable(ABC):
         """Adds an adapter of zeros to these matrices, in place of an earlier one, to be trained in `parameters`."""
         raise Error(_NO_ADAPTERS)
 
-    def writers(self) -> list[Writer]:
-        """Those that take an adapter, in order."""
+    def writers(self, adaptable: bool) -> list[Writer]:
+        """In order: all, or only those that llama.cpp would apply an adapter to."""
         raise Error(_NO_ADAPTERS)
 
-    def around(
-        self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
-    ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-        """For each writer, by token: its input, its scaled product with any bias, and its site if that is shown."""
+    def around(self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]) -> list[list[Tensor]]:
+        """For each writer, by token: its input; then, if its site is shown, the two ends of each stretch from its
+        product to that site. There are two stretches where the experts' output joins it, and otherwise one."""
         raise Error(_NO_ADAPTERS)
 
     def times(self, matrix: str, x: Tensor) -> Tensor:

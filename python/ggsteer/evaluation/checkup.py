@@ -24,6 +24,7 @@ from ..training.teacher import check_can_teach
 from ..training.trainer import check_can_steer, estimate_for, new_task
 from .agreement import Agreement
 lazy from ..backends.torch_devices import choose_device
+lazy from ..exporting.adapter import mergeable_writers
 
 _TYPICAL = Recipe("Talk like a pirate.")
 
@@ -62,8 +63,7 @@ def check(model: Backend, on_cpu: Callable[[], Backend], device: str | None = No
     def bake() -> _Result:
         if has_biases(model.info.architecture, int(model.weights.field("{}.expert_count") or 0) > 0):
             return "into a copy of the model", {}
-        if not model.differentiable(device).writers():
-            raise Error("llama.cpp applies no adapter to the last matrices of its blocks.")
+        mergeable_writers(model.differentiable(device))
         return "into a copy of the model, by merging an adapter", {}
 
     def train() -> _Result:

@@ -43,30 +43,57 @@ type _Factors = dict[str, tuple[Tensor, Tensor]]  # by the matrix's name: down [
 
 def fit_adapter(model: Backend, vector: Vector, reference: Reference, device: str | None) -> tuple[Adapter, Fidelity]:
     forward = model.differentiable(device)
-    directions = {layer: torch.tensor(values, device=forward.device) for layer, values in vector.directions.items()}
-    texts = [*conversations(model, vector, material()["questions"][:_QUESTIONS]), *_written_texts(model)]
+    if not (writers := forward.writers(adaptable=True)):
+        raise Error(
+            f"llama.cpp applies no adapter to the last matrices of a {model.info.architecture!r} model's blocks."
+        )
+    return _best(model, forward, writers, vector, reference)
 
+
+def fit_update(model: Backend, vector: Vector, reference: Reference, device: str | None) -> Adapter:
+    """To merge into the weights. Where llama.cpp would not apply it as an adapter, there is only the closed form."""
+    forward = model.differentiable(device)
+    if writers := forward.writers(adaptable=True):
+        return _best(model, forward, writers, vector, reference)[0]
+    writers = mergeable_writers(forward)
+    return _as_adapter(model, vector, _closed_form(forward, writers, vector, _texts(model, vector)))
+
+
+def mergeable_writers(forward: Differentiable) -> list[Writer]:
+    if not (writers := forward.writers(adaptable=False)):
+        raise Error(
+            f"No block of a {forward.info.architecture!r} model has a last matrix of its own to carry a vector."
+        )
+    return writers
+
+
+def _best(
+    model: Backend, forward: Differentiable, writers: Sequence[Writer], vector: Vector, reference: Reference
+) -> tuple[Adapter, Fidelity]:
     def judged(factors: _Factors) -> tuple[Adapter, Fidelity]:
-        matrices = {
-            name: (down.detach().cpu().numpy(), up.detach().cpu().numpy()) for name, (down, up) in factors.items()
-        }
-        origin = asdict(replace(model.info.metadata(), method="export", sentence=vector.metadata.sentence))
-        adapter = Adapter(model.info.architecture, len(next(iter(factors.values()))[0]), matrices, origin)
-        with _adapted(model, adapter):
+        with _adapted(model, adapter := _as_adapter(model, vector, factors)):
             return adapter, reference.fidelity(model)
 
-    with explaining_memory():
-        forward.settle()
-        carried = _carried(forward, directions)
-        factors = _closed_form(forward, texts, carried, directions)
-        best = judged(factors)
-        if not best[1].is_within(_CLOSE_ENOUGH):
-            progress.note(f"The closed form leaves {best[1]}, so the gradient takes over.")
+    texts = _texts(model, vector)
+    best = judged(factors := _closed_form(forward, writers, vector, texts))
+    if not best[1].is_within(_CLOSE_ENOUGH):
+        progress.note(f"The closed form leaves {best[1]}, so the gradient takes over.")
+        with explaining_memory():
             for improved in _refined(model, forward, vector, texts, factors):
                 best = min(best, judged(improved), key=lambda each: each[1].left)
                 if best[1].is_within(_CLOSE_ENOUGH):
                     break
     return best
+
+
+def _as_adapter(model: Backend, vector: Vector, factors: _Factors) -> Adapter:
+    matrices = {name: (down.detach().cpu().numpy(), up.detach().cpu().numpy()) for name, (down, up) in factors.items()}
+    origin = asdict(replace(model.info.metadata(), method="export", sentence=vector.metadata.sentence))
+    return Adapter(model.info.architecture, len(next(iter(factors.values()))[0]), matrices, origin)
+
+
+def _texts(model: Backend, vector: Vector) -> list[Tokens]:
+    return [*conversations(model, vector, material()["questions"][:_QUESTIONS]), *_written_texts(model)]
 
 
 def _written_texts(model: Backend) -> Iterator[Tokens]:
@@ -89,12 +116,10 @@ def _adapted(model: Backend, adapter: Adapter) -> Iterator[None]:
             model.adapt(())
 
 
-def _carried(forward: Differentiable, directions: Mapping[int, Tensor]) -> dict[Writer, Tensor]:
+def _carried(
+    forward: Differentiable, writers: Sequence[Writer], directions: Mapping[int, Tensor]
+) -> dict[Writer, Tensor]:
     """What each writer has to add: the directions that belong nearest to it, or of two equally near to the later."""
-    if not (writers := forward.writers()):
-        raise Error(
-            f"llama.cpp applies no adapter to the last matrices of a {forward.info.architecture!r} model's blocks."
-        )
     carried: dict[Writer, Tensor] = {}
     for layer, direction in directions.items():
         writer = min(reversed(writers), key=lambda each: abs(each.depth - (layer + 1)))
@@ -127,14 +152,16 @@ class _Observed:
     inputs: list[Tensor]  # each divided by its token's divisor
     gains: Tensor
 
-    def add(self, inputs: Tensor, product: Tensor, added: Tensor | None) -> None:
-        factors, gains = torch.ones_like(product[:, :1]), torch.ones_like(product[0])
-        if added is not None:
+    def add(self, inputs: Tensor, *ends: Tensor) -> None:
+        gains = torch.ones((), device=inputs.device)
+        for start, end in batched(ends, 2, strict=True):
+            factors = torch.ones_like(start[:, :1])
             for _ in range(8):
-                gains = _ratio(added, product * factors, 0)[0]
-                gains = gains / gains.square().mean().sqrt()
-                factors = _ratio(added, product * gains, 1)
-        self.inputs.append((inputs * factors).to("cpu", torch.bfloat16))
+                own = _ratio(end, start * factors, 0)[0]
+                own = own / own.square().mean().sqrt()
+                factors = _ratio(end, start * own, 1)
+            inputs, gains = inputs * factors, gains * own
+        self.inputs.append(inputs.to("cpu", torch.bfloat16))
         self.gains = self.gains + (gains - self.gains) / len(self.inputs)
 
     def closed_form(self, direction: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,10 +180,14 @@ def _ratio(wanted: Tensor, given: Tensor, axis: int) -> Tensor:
     return (wanted * given).sum(axis, keepdim=True) / given.square().sum(axis, keepdim=True).clamp(min=1e-30)
 
 
+@explaining_memory()
 def _closed_form(
-    forward: Differentiable, texts: Sequence[Tokens], carried: Mapping[Writer, Tensor], add: Mapping[int, Tensor]
+    forward: Differentiable, writers: Sequence[Writer], vector: Vector, texts: Sequence[Tokens]
 ) -> _Factors:
-    """A matrix that reads the stream after a writer sees its direction too early, and so takes that away again."""
+    forward.settle()
+    add = {layer: torch.tensor(values, device=forward.device) for layer, values in vector.directions.items()}
+    carried = _carried(forward, writers, add)
+    # A matrix that reads the stream after a writer sees its direction too early, and so takes that away again.
     early = {
         replace(writer, matrix=name, is_shown=False): direction
         for writer, direction in carried.items()

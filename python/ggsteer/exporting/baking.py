@@ -16,7 +16,7 @@ from ..core.errors import Error
 from ..core.extras import require_extra
 from ..core.vector import Vector
 from .fidelity import Fidelity, Reference
-lazy from .adapter import fit_adapter
+lazy from .adapter import fit_update
 
 _MOST_GROWTH = 0.15
 _TYPES = [gguf.GGMLQuantizationType[name] for name in ("Q8_0", "F16", "Q6_K", "Q5_K", "Q5_0", "Q4_K", "Q4_0", "Q3_K")]
@@ -41,7 +41,7 @@ def write_baked(
     if source.has_biases:
         source.write(output, source.biases(vector.directions), check)
     else:
-        adapter, _ = fit_adapter(model, vector, reference, device)
+        adapter = fit_update(model, vector, reference, device)
         with progress.stage("Merging", len(adapter.matrices)) as advance:
             source.write(output, _merged(source, adapter, advance), check)
     return results[0]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,7 +16,7 @@ from reference import stock_logits
 from tiny import all_logits, distance, random_tokens, random_vector
 
 UNUSUAL = """gemma4-dense nemotron_h-dense nemotron_h_moe-dense mimo2-moe maion-coder-moe deepseek4-moe deepseek41-moe
-glm5-next-moe xing4_0-moe cogvlm-dense qwen35-dense gpt-oss-moe minicpm3-dense"""
+glm5-next-moe xing4_0-moe cogvlm-dense qwen35-dense gpt-oss-moe minicpm3-dense qwen2moe-moe kimi-k3-moe"""
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,12 @@ def random_models(tmp_path_factory):
 @pytest.mark.parametrize("name", UNUSUAL.split())
 def test_steering_and_reading_match_stock_llama_cpp(random_models, name):
     assert architectures.steering_error(random_models[name]) < architectures.MOST_LOGIT_ERROR
+
+
+@pytest.mark.parametrize("name", ["gemma4-dense", "qwen2moe-moe", "kimi-k3-moe"])
+def test_baking_past_a_per_layer_embedding_a_gated_expert_or_no_adapter(random_models, name, tmp_path):
+    left, growth = architectures.baking_error(Path(shutil.copy(random_models[name], tmp_path)), "cpu")
+    assert left < 0.1 and growth < 0.01
 
 
 @pytest.mark.parametrize("name", ["nemotron_h-dense", "maion-coder-moe"])

@@ -97,21 +97,19 @@ class GraphForward(Differentiable):
             for side, shape in zip("ab", pair, strict=True)
         }
 
-    def writers(self) -> list[Writer]:
-        adaptable = self.adaptable()
+    def writers(self, adaptable: bool) -> list[Writer]:
+        names = self.adaptable() if adaptable else {each.name for each in self._multiplied}
         found = sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks)
-        return [each for each in found if {each.matrix, *each.readers} <= adaptable.keys()]
+        return [each for each in found if all(name in names for name in (each.matrix, *each.readers))]
 
-    def around(
-        self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]
-    ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+    def around(self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]) -> list[list[Tensor]]:
         graph = self._recorded_apart([tokens])
         nodes = [sites.around(graph, writer) for writer in writers]
-        wanted = [node for each in nodes for node in each if node]
+        wanted = [node for each in nodes for node in each]
         rows = {
             node: v.reshape(len(tokens), -1) for node, v in zip(wanted, self._replay(graph, wanted, add), strict=True)
         }
-        return [(rows[inputs], rows[product], rows[added] if added else None) for inputs, product, added in nodes]
+        return [[rows[node] for node in each] for each in nodes]
 
     def times(self, matrix: str, x: Tensor) -> Tensor:
         return self._matrices.times(next(each for each in self._multiplied if each.name == matrix), x[None])[0].float()

@@ -33,19 +33,21 @@ def locate(graph: Graph, site: Site) -> tuple[Node, tuple[int, ...]]:
 
 
 def writers(graph: Graph, blocks: int) -> Iterator[Writer]:
-    """Not those of experts."""
+    """Of experts, only one that all tokens share."""
     for layer in range(blocks):
         by_part = {part: products_of(graph, part, layer) for part in _LAST_MATRICES}
         for part, products in by_part.items():
-            if len(products) == 1 and products[0].op == "MUL_MAT":
-                site = Site("mlp" if part == "mlp" else "attention", layer)
-                try:
-                    added = locate(graph, site)[0]
-                except Error:
-                    added = None
+            if len(dense := [each for each in products if each.op == "MUL_MAT"]) != 1:
+                continue
+            site = Site("mlp" if part == "mlp" else "attention", layer)
+            try:
+                added = locate(graph, site)[0]
+            except Error:
+                added = None
+            if added or products == dense:
                 depth = layer + (0.5 if part == "attention" and by_part["mlp"] else 1)
                 readers = _readers(graph, added, layer) if added and part == "mlp" else ()
-                yield Writer(_matrix(products[0]), site, depth, bool(added), readers)
+                yield Writer(_matrix(dense[0]), site, depth, bool(added), readers)
 
 
 def _readers(graph: Graph, added: Node, layer: int) -> tuple[str, ...]:
@@ -60,13 +62,21 @@ def _matrix(product: Node) -> str:
     return first.detail.name if first.op == "WEIGHT" else ""
 
 
-def around(graph: Graph, writer: Writer) -> tuple[Node, Node, Node | None]:
+def around(graph: Graph, writer: Writer) -> list[Node]:
+    """As `Differentiable.around` gives them."""
     product = next(node for node in graph.nodes if node.op == "MUL_MAT" and _matrix(node) == writer.matrix)
     result = product
     for node in graph.nodes:  # NVFP4's scale comes before an adapter, and a bias is as good as before it
         if node.op in ("MUL", "ADD") and node.sources[0] is result and (weight := _source(node, 1)).op == "WEIGHT":
             result = node if weight.detail.name.endswith((".scale", ".bias")) else result
-    return _source(product, 1), result, locate(graph, writer.site)[0] if writer.is_shown else None
+    if not writer.is_shown:
+        return [_source(product, 1)]
+    joined: list[Node] = []
+    if experts := [each for each in products_of(graph, writer.site.kind, writer.site.layer) if each is not product]:
+        own, theirs = _descendants(graph, [product]), _descendants(graph, experts)
+        total = next(node for node in graph.nodes if node in own and node in theirs)
+        joined = [next(each for each in total.sources if each and each in own), total]
+    return [_source(product, 1), result, *joined, locate(graph, writer.site)[0]]
 
 
 def _node(graph: Graph, site: Site) -> tuple[Node, int]:
@@ -94,11 +104,12 @@ def _node(graph: Graph, site: Site) -> tuple[Node, int]:
 def _contribution(graph: Graph, products: list[Node], site: Site) -> Node:
     """The first sum of these products with something that their input has no part in: the residual stream."""
     after_all = set.intersection(*(_descendants(graph, [product]) for product in products))
+    widths = {product.shape[3] for product in products}  # experts may work in a narrower space
     after_inputs = _descendants(graph, [_unviewed(_source(product, 1)) for product in products])
     for node in graph.nodes:
         if node is graph.blocks.get(site.layer):  # as where an operation of its own mixes several streams
             break
-        if node.op == "ADD" and node in after_all and node.shape[3] == products[0].shape[3]:
+        if node.op == "ADD" and node in after_all and node.shape[3] in widths:
             for own, other in (node.sources, node.sources[::-1]):
                 if own and other and own in after_all and other not in after_inputs and other.op != "WEIGHT":
                     return own
