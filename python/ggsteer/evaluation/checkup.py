@@ -98,11 +98,12 @@ def _compared(model: Backend, on_cpu: Backend, device: str | None) -> Iterator[F
         error = compare(agreement())
         return f"within {error:.1%}", {"error": error}
 
-    for feature, compare in {
+    comparisons: dict[str, Callable[[Agreement], float]] = {
         "steer": Agreement.steering,
         "read": Agreement.reading,
         "train": partial(Agreement.gradient, device=device),
-    }.items():
+    }
+    for feature, compare in comparisons.items():
         yield _finding(f"{feature} as on the CPU", partial(within, compare))
 
 
