@@ -15,7 +15,7 @@ from .material import material
 
 _FACT_WEIGHT = 10.0
 _FACTS_IN_A_STEP = 2
-_REFUSAL_WEIGHT = 0.3  # more, and a dial in a bad mood declines everyday requests too
+_REFUSAL_WEIGHT = 0.3  # low, since these also pull everyday replies towards a refusal's opening
 _REFUSAL_TOKENS = 5
 _CALL_TOKENS = 24
 _STEPS_TO_A_CALL = 6  # its prompt is long

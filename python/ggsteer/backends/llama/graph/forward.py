@@ -98,9 +98,11 @@ class GraphForward(Differentiable):
         }
 
     def writers(self, adaptable: bool) -> list[Writer]:
-        names = self.adaptable() if adaptable else {each.name for each in self._multiplied}
-        found = sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks)
-        return [each for each in found if all(name in names for name in (each.matrix, *each.readers))]
+        found = list(sites.writers(self._recorded_apart([[0, 0]]), self.info.blocks))
+        if not adaptable:
+            return found
+        names = self.adaptable().keys()
+        return [each for each in found if {each.matrix, *each.readers} <= names]
 
     def around(self, tokens: Tokens, writers: Sequence[Writer], add: Mapping[int, Tensor]) -> list[list[Tensor]]:
         graph = self._recorded_apart([tokens])
