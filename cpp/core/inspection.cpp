@@ -31,11 +31,11 @@ std::string_view operand_name(const Ggml& ggml, Tensor* node) {
 bool is_addition(const Ggml& ggml, Tensor* node) { return std::string_view(ggml.op(node)) == "ADD"; }
 
 std::optional<size_t> marked_block(const Ggml& ggml, Tensor* node, size_t width, size_t blocks) {
-    if (!is_addition(ggml, node) || ggml.bytes(ggml.second_operand(node)) != width * sizeof(float)) return {};
-    float start[2];
-    ggml.tensor_get(ggml.second_operand(node), start, 0, sizeof start);
-    const float block = std::round(start[1] / mark);
-    const bool is_marked = start[0] == mark && block >= 0 && block < static_cast<float>(blocks);
+    if (!may_be_marked(ggml, node, width)) return {};
+    std::vector<float> row(width);  // a tensor that is split over devices can be read only in whole rows
+    ggml.tensor_get(ggml.second_operand(node), row.data(), 0, width * sizeof(float));
+    const float block = std::round(row[1] / mark);
+    const bool is_marked = row[0] == mark && block >= 0 && block < static_cast<float>(blocks);
     return is_marked ? std::optional(static_cast<size_t>(block)) : std::nullopt;
 }
 
@@ -52,6 +52,10 @@ Role Layout::role_of(const Ggml& ggml, Tensor* node) const {
         }
     }
     return {named.value_or(0), false, named.has_value()};
+}
+
+bool may_be_marked(const Ggml& ggml, Tensor* node, size_t width) {
+    return is_addition(ggml, node) && ggml.bytes(ggml.second_operand(node)) == width * sizeof(float);
 }
 
 void inspect(const Ggml& ggml, Tensor* node, size_t width, Layout& layout) {

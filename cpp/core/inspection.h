@@ -38,6 +38,9 @@ struct Layout {
     Role role_of(const Ggml& ggml, Tensor* node) const;
 };
 
+// Such a node is inspected after it has run, since until then its operand may be on its way from another device.
+bool may_be_marked(const Ggml& ggml, Tensor* node, size_t width);
+
 // Notes one node of the inspected pass.
 void inspect(const Ggml& ggml, Tensor* node, size_t width, Layout& layout);
 

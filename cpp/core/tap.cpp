@@ -116,7 +116,7 @@ void Tap::end() {
 
 bool Tap::ask(Tensor* node) {
     if (stopped_) return true;  // so that visit() can skip the rest of this split too
-    if (inspecting_) return inspect(ggml_, node, width_, layout_), false;
+    if (inspecting_) return may_be_marked(ggml_, node, width_) || (inspect(ggml_, node, width_, layout_), false);
     // A node's name is on a cache line that nothing else reads, so most nodes are ruled out by their operation.
     if (std::ranges::find(layout_.operations, ggml_.op(node)) == layout_.operations.end()) return false;
     const auto [block, adds_vector, may_be_output] = layout_.role_of(ggml_, node);
@@ -165,6 +165,7 @@ const std::vector<size_t>& Tap::rows_of(Tensor* node, size_t block) const {
 
 bool Tap::visit(Tensor* node) {
     if (stopped_) return false;
+    if (inspecting_) return inspect(ggml_, node, width_, layout_), true;
     const size_t block = asked_block_;
     const Work& work = work_[block];
     const auto& rows = rows_of(node, block);
