@@ -73,6 +73,7 @@ def test_overlaps_and_measuring(geometry):
     [
         ("[man - woman].txt", "man\twoman\nboy\tgirl\n"),
         ("d.csv", '\ufeffGender words\r\nTarget;Base\r\n"woman";man\r\n;\r\ngirl; boy\r\n'),
+        ("excel.csv", "sep=;\r\nman;woman\r\nboy;girl\r\n"),
         ("d.json", '[["man", "woman"], ["boy", "girl"]]'),
         ("d.jsonl", '{"base": "man", "target": "woman"}\n{"Base": "boy", "Target": "girl"}'),
     ],

@@ -75,7 +75,9 @@ def load_columns(path: str | os.PathLike[str], names: Sequence[str]) -> list[lis
     content = tables.read(Path(path), names)
     with _naming(path):
         content = layouts.as_rows(content)
-        rows = Rows(content if isinstance(content, list) and content else [content])
+        if content == []:
+            raise Error("There are no rows.")
+        rows = Rows(content if isinstance(content, list) else [content])
         return list(map(list, zip(*(rows.examples(rows.find(name, []) or name, name) for name in names), strict=True)))
 
 

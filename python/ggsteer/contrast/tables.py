@@ -52,7 +52,8 @@ def is_json_or_columnar(path: Path) -> bool:
 
 def words_by_line(path: Path) -> list[list[str]]:
     """Of the lines that have any. Spaces separate them only if most lines have no other separator."""
-    lines = [line.strip() for line in read_text(path).replace('"', "").split("\n") if line.strip()]
+    text = re.sub(r"\Asep=.\n", "", read_text(path).replace('"', ""))  # Excel's hint
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
     is_table = 2 * sum(not set(line).isdisjoint(SEPARATORS) for line in lines) > len(lines)
     rows = (re.split(f"[{SEPARATORS}{'' if is_table else ' '}]", line) for line in lines)
     return [words for row in rows if (words := list(filter(None, map(str.strip, row))))]
