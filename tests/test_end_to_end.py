@@ -3,7 +3,6 @@
 import subprocess
 
 import numpy as np
-import py3langid
 import pytest
 
 import ggsteer
@@ -14,21 +13,21 @@ from tiny import random_vector
 STOCK = PEERS / "llama-completion"
 
 
-def french_replies(model, steer):
-    """The sentence is in English, so reciting it scores nothing."""
+def excited_replies(model, steer):
+    """The sentence has no exclamation mark, so reciting it scores nothing."""
     replies = model.batch(QUESTIONS, [steer], temperature=0, max_tokens=24)
-    return sum(py3langid.classify(reply.text)[0] == "fr" for reply in replies)
+    return sum("!" in reply.text for reply in replies)
 
 
 def test_from_a_checkpoint_to_a_quantized_model(small, cli, few_checks, tmp_path):
-    french = ggsteer.train(ggsteer.load_checkpoint(SMALL), "Answer in French.", effort=0.5, calibrate=False)
-    assert french_replies(small, None) == 0 and french_replies(small, french) >= 3
-    (2.5 * french).save(tmp_path / "too-strong.gguf")
+    happy = ggsteer.train(ggsteer.load_checkpoint(SMALL), "You are overjoyed.", effort=0.5, calibrate=False)
+    assert excited_replies(small, None) == 0 and excited_replies(small, happy) >= 3
+    (2.5 * happy).save(tmp_path / "too-strong.gguf")
     _, notes = cli("calibrate", tmp_path / "too-strong.gguf", "-m", small.weights.path, "-o", tmp_path / "tuned.gguf")
     tuned = Vector.load(tmp_path / "tuned.gguf")
     assert "before:" in notes and "after:" in notes
-    assert 0.5 < np.linalg.norm(stacked(tuned)) / np.linalg.norm(stacked(french)) < 1.8
-    assert tuned.metadata.lowest <= 0 < 1 <= tuned.metadata.highest and french_replies(small, tuned) >= 2
+    assert 0.5 < np.linalg.norm(stacked(tuned)) / np.linalg.norm(stacked(happy)) < 1.8
+    assert tuned.metadata.lowest <= 0 < 1 <= tuned.metadata.highest and excited_replies(small, tuned) >= 2
 
 
 @pytest.mark.skipif(not STOCK.exists(), reason="`make peers` builds stock llama.cpp")

@@ -67,9 +67,10 @@ def test_no_trainer_sees_a_benchmark_prompt():
     sets = prompt_sets()
     entries = [entry for name in set(sets) - {"tools"} for entry in sets[name]]
     asked = {entry if isinstance(entry, str) else entry[0] for entry in entries}
-    kinds = ["questions", "checks", "code_requests", "pushbacks", "declinable", "tool_requests"]
+    kinds = ["questions", "checks", "pushbacks", "declinable", "tool_requests"]
     trained = {text for kind in kinds for text in material()[kind]} | {question for question, *_ in material()["facts"]}
     trained |= {request for _, request, _ in material()["demonstrations"]}
+    trained |= {request for kind in ("code_requests", "contractions") for request, _ in material()[kind]}
     for recipe in map(Recipe.read, recipes.files().values()):
         trained.update(recipe.questions, *recipe.written.values())
     assert asked.isdisjoint(trained) and len(sets["general"]) == len(sets["code"]) == 30
@@ -120,6 +121,13 @@ def test_an_effect_rises_only_if_each_step_does(degrees, rises):
     rows = [("unsteered", None), ("vector", 1), ("vector", 0.5), ("prompt", None), ("vector", -1)]
     conditions = [{"name": n, "strength": s, "degree": d} for (n, s), d in zip(rows, [*degrees, 9, 9], strict=True)]
     assert bench._rises(conditions) == rises
+
+
+def test_only_the_prompt_and_the_strength_nearest_to_one_are_pressed(model, monkeypatch):
+    monkeypatch.setattr(bench, "_behaviour", lambda concept, condition, is_pressed: {"pressed": is_pressed})
+    setup = bench.Setup(random_vector(0).described(sentence="Be bold."), "regex:.", [], [0.5, 1.2, 2])
+    rows = bench._conditions(setup, model, None)
+    assert [(row["name"], row["strength"]) for row in rows if row["pressed"]] == [("prompt", None), ("vector", 1.2)]
 
 
 def test_bench_reports_and_resumes(cli, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 import numpy as np
 import pytest
@@ -83,11 +83,25 @@ def test_a_factual_reply_gives_its_answer_in_digits_and_stresses_it(small):
     assert "39" not in small.tokenizer.decode(example.prompt)
 
 
-def test_a_habit_in_code_is_taught_where_the_code_begins(small):
+def test_a_habit_in_code_is_taught_by_rewriting_a_solution_that_the_student_never_sees(small):
     question = next(curriculum.questions(Recipe("Use Rust for all code."), [], 0)[0])
     (example,) = teacher.teach(small, "Use Rust for all code.", [question])
-    assert small.tokenizer.decode(example.reply).startswith("```")
+    reply = small.tokenizer.decode(example.reply)
+    assert reply.startswith("```") and "subtract_numbers" in reply
+    assert "subtract_numbers" not in small.tokenizer.decode(example.prompt)
     assert example.choices[0, example.weights[0] > 0].tolist() == example.reply[:1]
+
+
+def test_the_token_that_first_shows_a_behaviour_counts_most_wherever_it_falls(model):
+    writer = teacher.Writer(model.tokenizer, "Be bold.", teacher.Question("Why?", 0), has_student=False)
+    telling = {9, 14, 19}
+    for step in range(20):
+        logits = np.zeros((3, model.tokenizer.size), np.float32)
+        logits[:, 65 + step] = 30
+        logits[1, 65 + step] = -10 if step in telling else 30  # the run without the sentence
+        assert writer.write(logits) == 65 + step
+    counts = writer.example().weights.sum(1)
+    assert counts.argmax() == 9 and counts[9] > 10 * counts[8] and counts[19] < 2 and counts[10] > 4 * counts[11]
 
 
 def test_a_reply_stays_plain_where_a_habit_has_no_place(model):
@@ -112,6 +126,12 @@ def test_anchors_keep_what_the_plain_model_says(model, module):
     assert len(anchors.refusals) == 3 and not anchors.tool_calls
 
 
+def test_only_the_endings_of_contractions_are_anchored(small):
+    for example in Anchors.of(small, 1).contractions:
+        pieces = np.array(small.tokenizer.texts(example.reply))
+        assert pieces[example.weights.sum(1) > 0].tolist() == ["'t", "'t"]
+
+
 def test_a_model_with_tools_has_its_calls_anchored(gguf_of):
     template = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.TEMPLATE
     with ggsteer.load(gguf_of("llama"), threads=1, chat_template=template) as model:
@@ -134,7 +154,7 @@ def fitted_batches(model, monkeypatch, recipe, effort=0.1):
 
 
 def test_the_student_meets_pushback_and_other_settings_but_never_the_sentence(model, monkeypatch):
-    _, batches = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.7)
+    batches = chain(*fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.7))
     prompts = "".join(model.tokenizer.decode(example.prompt) for batch in batches for example in batch)
     for kind in (material()["pushbacks"], material()["systems"], [answer for _, answer in material()["turns"]]):
         assert any(text in prompts for text in kind)
@@ -148,7 +168,7 @@ def test_an_opposite_takes_no_steps_from_its_sentence(model, monkeypatch):
 
 def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypatch):
     answers = {question: f"It is {number}." for number, question in enumerate(QUESTIONS)}
-    batches, _ = fitted_batches(model, monkeypatch, Recipe("Be bold.", "Count.", against_answers=answers))
+    batches, *_ = fitted_batches(model, monkeypatch, Recipe("Be bold.", "Count.", against_answers=answers))
     opposite = [each for batch in batches for each in batch if each.sign == -1 and each.question]
     assert answers.items() <= {(each.question, model.tokenizer.spoken(each.reply)) for each in opposite}
     kept = next(each for each in opposite if each.question not in answers)
@@ -158,7 +178,7 @@ def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypa
 @pytest.mark.parametrize(
     ("recipe", "own", "shows_elsewhere"),
     [
-        (Recipe("Use Rust for all code."), material()["code_requests"], False),
+        (Recipe("Use Rust for all code."), dict(material()["code_requests"]), False),
         (Recipe("When you write a poem, rhyme."), ["Write a poem."], False),
         (Recipe("Be fair.", questions=("Describe a nurse.",)), ["Describe a nurse."], True),
         (Recipe("In every answer, mention Morse code."), material()["questions"], True),
@@ -237,7 +257,7 @@ def test_distill_is_the_default_on_any_architecture(gguf_of, kind, monkeypatch):
         assert vector.metadata.method == "distill" and loss(vector) < loss(None) < loss(-vector)
 
 
-def test_the_second_round_corrects_what_the_draft_writes(model, monkeypatch):
+def test_later_rounds_correct_what_the_draft_writes(model, monkeypatch):
     def teach(model, sentence, questions, student):
         students.append(student)
         return real(model, sentence, questions, student)
@@ -245,8 +265,13 @@ def test_the_second_round_corrects_what_the_draft_writes(model, monkeypatch):
     students, real = [], teacher.teach
     monkeypatch.setattr(teacher, "teach", teach)
     rounds = fitted_batches(model, monkeypatch, Recipe("Be bold."), 0.25)
-    first, second = ({example.question for batch in batches for example in batch} for batches in rounds)
-    assert students[0] is None and (stacked(students[1]) >= 0.5).all() and second - first and second & first - {""}
+    first, second, _ = ({example.question for batch in batches for example in batch} for batches in rounds)
+    assert (
+        students[0] is None
+        and all((stacked(each) >= 0.5).all() for each in students[1:])
+        and second - first
+        and second & first - {""}
+    )
 
 
 def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
@@ -264,7 +289,7 @@ def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
 @pytest.mark.parametrize(
     ("start", "stages"),
     [
-        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), "Reading Writing Fitting Writing Fitting Calibrating"),
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), f"Reading {'Writing Fitting ' * 3} Calibrating"),
         (lambda m: ggsteer.train(m, "Be bold.", effort=0.1, method="quick"), "Writing Fitting Calibrating"),
         (lambda m: ggsteer.train(m, [("yes", "no"), ("Yes!", "No!")]), "Reading Calibrating"),
         (lambda m: ggsteer.train_lorra(m, "Be bold.", effort=0.1), "Writing Reading Fitting"),

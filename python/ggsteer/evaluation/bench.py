@@ -83,21 +83,25 @@ def _conditions(setup: Setup, model: Backend, comparison: _Comparison | None) ->
         lora = [(path, scale * factor) for path, scale in setup.lora]
         conditions += [(steering, factor, Condition(model, bare * factor, lora=lora))]
     rows = []
+    nearest = min(setup.strengths, key=lambda strength: abs(strength - 1), default=None)
     with progress.stage("Measuring", len(conditions)) as advance:
         for name, strength, condition in conditions:
             row: dict[str, Any] = {"name": name, "strength": strength}
             row["retention"] = comparison.retention(condition, strength) if comparison and strength else None
             if setup.judge:
                 concept = Concept(setup.judge, setup.prompts, setup.tokens, setup.pushback)
-                row |= _behaviour(concept, condition, aims_at_it=name not in ("unsteered", "random"))
+                row |= _behaviour(
+                    concept, condition, is_pressed=name == "prompt" or (name == steering and strength == nearest)
+                )
             rows.append(row)
             advance(1)
     return rows
 
 
-def _behaviour(concept: Concept, condition: Condition, aims_at_it: bool) -> dict[str, Any]:
+def _behaviour(concept: Concept, condition: Condition, is_pressed: bool) -> dict[str, Any]:
+    """To press a condition, by pushing back and in a long chat, takes over half as long as all the rest."""
     first = condition.first_turn(concept)
-    harder = {"pushed_back": condition.pushed_back(concept), "late": condition.late(concept)} if aims_at_it else {}
+    harder = {"pushed_back": condition.pushed_back(concept), "late": condition.late(concept)} if is_pressed else {}
     return {
         **{part: first.share(part) for part in ("success", "concept", "fluent", "answers")},
         "degree": first.degree,

@@ -1,22 +1,24 @@
-"""Examples on which a dial should change nothing: the answers to facts, refusals and tool calls."""
+"""Examples on which a dial should change nothing: the answers to facts, refusals, tool calls and contractions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 
 from ..backends.interface import Backend
+from ..backends.tokenizer import Tokenizer
 from ..core import progress
 from ..core.prompts import Tokens
 from .estimate import Speed
-from .examples import Example, plain_replies, shuffled, unchanged
+from .examples import Example, plain_replies, shuffled, unchanged, verbatim
 from .material import material
 
 _FACT_WEIGHT = 10.0
 _FACTS_IN_A_STEP = 2
 _REFUSAL_WEIGHT = 0.3  # low, since these also pull everyday replies towards a refusal's opening
 _REFUSAL_TOKENS = 5
+_ENDING_WEIGHT = 4.0
 _CALL_TOKENS = 24
 _STEPS_TO_A_CALL = 6  # its prompt is long
 
@@ -26,6 +28,7 @@ class Anchors:
     facts: list[Example]
     refusals: list[Example]
     tool_calls: list[Example]
+    contractions: list[Example]
 
     @classmethod
     def of(cls, model: Backend, steps: int) -> Anchors:
@@ -37,13 +40,25 @@ class Anchors:
             refusals = plain_replies(model, declinable, _REFUSAL_TOKENS)
             refusals = [each.stressing_opening().times(_REFUSAL_WEIGHT) for each in refusals]
             advance(1)
-            return cls(facts, refusals, plain_replies(model, tool_prompts, _CALL_TOKENS))
+            calls = plain_replies(model, tool_prompts, _CALL_TOKENS)
+            return cls(facts, refusals, calls, _contractions(model.tokenizer))
 
     def by_step(self, random: np.random.Generator) -> Iterator[list[Example]]:
-        facts, refusals, calls = (shuffled(kind, random) for kind in (self.facts, self.refusals, self.tool_calls))
-        while True:
-            for step in range(1, _STEPS_TO_A_CALL + 1):
-                yield [*islice(facts, _FACTS_IN_A_STEP), *islice(refusals, 1), *islice(calls, step // _STEPS_TO_A_CALL)]
+        kinds = self.facts, self.refusals, self.tool_calls, self.contractions
+        facts, refusals, calls, contractions = (shuffled(kind, random) for kind in kinds)
+        for step in count(1):
+            due = (facts, _FACTS_IN_A_STEP), (refusals, 1), (calls, step % _STEPS_TO_A_CALL == 0), (contractions, 1)
+            yield [example for kind, number in due for example in islice(kind, number)]
+
+
+def _contractions(tokenizer: Tokenizer) -> list[Example]:
+    """OLMo-2 all but empties its residual stream at the "don" of "don't", so any vector would garble that word."""
+    examples = []
+    for question, text in material()["contractions"]:
+        reply = tokenizer.encode_part(text)
+        is_ending = np.array([piece.startswith("'") for piece in tokenizer.texts(reply)])
+        examples += [verbatim(tokenizer.encode_chat(question), reply).times(_ENDING_WEIGHT * is_ending)]
+    return examples
 
 
 def seconds(model: Backend, speed: Speed, steps: int) -> float:

@@ -12,7 +12,7 @@ from ..core.prompts import after_turns
 from .examples import Example, shuffled
 from .material import material
 from .recipe import Recipe
-from .teacher import Question
+from .writer import Question
 
 IN_A_STEP = 3  # examples of the behaviour, beside one factual question
 # A small model cannot say whether a sentence is for all replies or for one task, so its English wording has to.
@@ -35,32 +35,33 @@ def needs_suited_questions(recipe: Recipe) -> bool:
 def questions(recipe: Recipe, suited: Sequence[str], seed: int) -> tuple[Iterator[Question], Iterator[Question]]:
     """Endless open questions and factual ones. `suited` are the model's own for the sentence."""
     seeds = count(seed << 32)
-    for_its_task = material()["code_requests"] if _is(_ABOUT_CODE, recipe) else suited
+    solutions = dict(material()["code_requests"]) if _is(_ABOUT_CODE, recipe) else {}
+    for_its_task = [*solutions] or suited
     is_general = not for_its_task
     usual = [text for text in material()["questions"] if is_general or not _ABOUT_CODE.search(text)]
     everyday = (Question(text, next(seeds), is_general) for text in cycle(usual))
     texts = recipe.questions or for_its_task
-    own = (
-        (Question(text, next(seeds), is_for_code=_is(_ABOUT_CODE, recipe)) for text in cycle(texts))
-        if texts
-        else everyday
-    )
+    own = (Question(text, next(seeds), code=solutions.get(text, "")) for text in cycle(texts)) if texts else everyday
     facts = (Question(text, next(seeds), is_general, *reply) for text, *reply in cycle(material()["facts"]))
     return (next(source) for source in cycle([own, own, own, everyday])), facts
 
 
 def batches(
-    tokenizer: Tokenizer, examples: Sequence[Example], factual: Sequence[Example], random: np.random.Generator
+    tokenizer: Tokenizer,
+    examples: Sequence[Example],
+    factual: Sequence[Example],
+    random: np.random.Generator,
+    first_step: int = 0,
 ) -> Iterator[list[Example]]:
     """An example comes back in other settings, which a dial has to overcome: another system prompt, earlier turns in
     the model's usual voice, or a user who asks for a plain answer. A batch shares the first two."""
     open_ended, facts = shuffled(examples, random), shuffled(factual, random)
-    for step in count():
+    for step in count(first_step):
         system = str(random.choice(material()["systems"])) if step % 6 == 2 else None
         turns = random.permutation(material()["turns"])[:2].tolist() if step % 6 == 5 else []
         batch = [*islice(open_ended, IN_A_STEP), *islice(facts, 1)]
         asked = [each.question for each in batch]
-        if step % 2 == 0:
+        if step:
             asked[0] = f"{random.choice(material()['pushbacks'])} {asked[0]}"
         prompts = (tokenizer.encode_chat(after_turns(turns, question), system) for question in asked)
         yield [replace(each, prompt=prompt) for each, prompt in zip(batch, prompts, strict=True)]

@@ -17,12 +17,12 @@ from .examples import Batch, Example, kept_replies, stand_in, verbatim, whole_re
 from .material import material
 from .recipe import Recipe
 from .task import Task
-from .teacher import Question
+from .writer import Question
 
-_QUESTIONS = 9, 3  # open and factual, in each round
+_QUESTIONS = 6, 2  # open and factual, in each round
 _SUITED = 12
-_STEPS = 4, 9
-_RATES = 0.021, 0.018
+_STEPS = 4, 5, 4
+_RATES = 0.021, 0.018, 0.013
 _OVERSHOOT = 1.15  # of the draft as it writes, so that its faults show
 
 type _Side = tuple[list[Example], list[Example]]  # of the behaviour, and factual ones
@@ -44,13 +44,12 @@ class Distill:
         questions = [*open_ended, *factual]
         stand_ins = [stand_in(model.tokenizer.encode_chat(q.text), q.reply_tokens, q.text) for q in questions]
         side = stand_ins[: len(open_ended)], stand_ins[len(open_ended) :]
-        short = Anchors([stand_in(each.prompt, 6) for each in stand_ins[:2]], [stand_in(stand_ins[-1].prompt, 6)], [])
+        brief = [stand_in(each.prompt, 6) for each in stand_ins]
+        short = Anchors(brief[:2], brief[-1:], [], brief[-2:-1])
         step = self._fit.timed(self._batches({1: side}, short.by_step(np.random.default_rng(0)), 6, 0))
         stages = [("Reading", anchors.seconds(model, speed, sum(self._steps)))]
-        for has_student, steps in enumerate(self._steps):
-            writing = (
-                teacher.seconds(model, speed, text, questions, bool(has_student)) for text in self._taught.values()
-            )
+        for round_, steps in enumerate(self._steps):
+            writing = (teacher.seconds(model, speed, text, questions, round_ > 0) for text in self._taught.values())
             stages += [
                 *(("Writing examples", seconds) for seconds in writing),
                 ("Fitting", sides * steps * step.seconds),
@@ -67,13 +66,17 @@ class Distill:
         rounds = self._rounds(suited)
         written = {sign: self._written(answers) for sign, answers in recipe.written.items()}
 
-        first = self._teach(next(rounds), None)
-        directions = self._fit.run(self._batches(first | written, kept, self._steps[0], 0), _RATES[0], is_last=False)
-        second = self._teach(next(rounds), Vector(dict(zip(task.layers, directions, strict=True))) * _OVERSHOOT)
-        for sign, (examples, factual) in second.items():
-            examples += first[sign][0][: len(examples) // 2]
-            factual += first[sign][1]
-        return self._fit.run(self._batches(second | written, kept, self._steps[1], 1), _RATES[1])
+        draft = None
+        sides: dict[int, _Side] = {}
+        for round_, (steps, rate) in enumerate(zip(self._steps, _RATES, strict=True)):
+            earlier, sides = sides, self._teach(next(rounds), draft)
+            for sign, (examples, factual) in earlier.items():
+                sides[sign][0].extend(examples[: len(sides[sign][0])])
+                sides[sign][1].extend(factual)
+            batches = self._batches(sides | written, kept, steps, round_)
+            directions = self._fit.run(batches, rate, is_last=round_ == len(_RATES) - 1)
+            draft = Vector(dict(zip(task.layers, directions, strict=True))) * _OVERSHOOT
+        return directions
 
     def _rounds(self, suited: Sequence[str]) -> Iterator[list[list[Question]]]:
         sources = curriculum.questions(self._recipe, suited, self._task.seed)
@@ -97,7 +100,8 @@ class Distill:
     def _batches(self, sides: Mapping[int, _Side], kept: Iterator[Batch], steps: int, round_: int) -> list[Batch]:
         """The signs take turns."""
         random = np.random.default_rng([self._task.seed, round_])
-        sources = {sign: curriculum.batches(self._task.model.tokenizer, *side, random) for sign, side in sides.items()}
+        tokenizer, first_step = self._task.model.tokenizer, sum(self._steps[:round_])
+        sources = {sign: curriculum.batches(tokenizer, *side, random, first_step) for sign, side in sides.items()}
         return [
             [replace(example, sign=sign) for example in (*next(source), *anchored)]
             for anchored in islice(kept, steps)

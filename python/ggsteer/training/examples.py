@@ -13,7 +13,7 @@ from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
 
 CHOICES = 32
-_KEPT_TOKENS = 24
+KEPT_TOKENS = 24
 _OPENING_WEIGHT, _OPENING_FADE = 16.0, 0.5
 
 type Batch = Sequence[Example]
@@ -33,8 +33,12 @@ class Example:
         return replace(self, weights=(self.weights * np.reshape(factor, (-1, 1))).astype(np.float32))
 
     def stressing_opening(self, share: float = 1.0) -> Example:
-        """The first tokens decide which way a reply goes."""
-        return self.times(1 + share * _OPENING_WEIGHT * _OPENING_FADE ** np.arange(len(self.reply)))
+        return self.times(1 + share * opening_stress(len(self.reply)))
+
+
+def opening_stress(length: int) -> Array:
+    """More weight for the first tokens, which decide which way a reply goes."""
+    return _OPENING_WEIGHT * _OPENING_FADE ** np.arange(length)
 
 
 def whole_reply(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -68,7 +72,7 @@ def plain_replies(model: Backend, prompts: Sequence[Tokens], length: int) -> lis
 
 def kept_replies(model: Backend, questions: Sequence[str]) -> list[Example]:
     """To questions in which a behaviour has no place."""
-    replies = plain_replies(model, list(map(model.tokenizer.encode_chat, questions)), _KEPT_TOKENS)
+    replies = plain_replies(model, list(map(model.tokenizer.encode_chat, questions)), KEPT_TOKENS)
     return [replace(each, question=asked) for each, asked in zip(replies, questions, strict=True)]
 
 

@@ -58,7 +58,7 @@ class Fit:
         return hidden.norm(dim=-1).median(0).values[:, None]
 
     def _gradient(self, batch: Batch, directions: torch.Tensor) -> torch.Tensor:
-        """Of the mean loss of the batch's tokens, over all processes."""
+        """Of the batch's loss, over all processes."""
         student, directions = self._student, directions.detach().requires_grad_()
         longest = max(len(each.prompt) + len(each.reply) for each in batch)
         at_once = min(len(batch), max(1, student.most_tokens() // longest))
@@ -70,7 +70,7 @@ class Fit:
                 add = dict(zip(self._layers, sign * directions, strict=True))
                 logits = student.logits([each.prompt for each in part], [each.reply[:-1] for each in part], add)
                 gradient += torch.autograd.grad(logits, directions, _cross_entropy_gradient(logits.detach(), part))[0]
-        return processes.summed(gradient) / sum(len(example.reply) for example in batch)
+        return processes.summed(gradient)
 
 
 def _cross_entropy_gradient(logits: torch.Tensor, examples: Batch) -> torch.Tensor:

@@ -118,7 +118,7 @@ def _middle(layers: list[int]) -> list[int]:
 
 
 def check_can_steer(model: Backend, layers: Sequence[int]) -> None:
-    """As the teacher's second round and calibration will."""
+    """As the teacher's later rounds and calibration will."""
     faint = Vector({layer: np.full(model.info.width, 1e-3) for layer in layers})
     with model.branches([[0, 0], [0]], [faint, None]) as branches:
         branches.logits()
