@@ -46,8 +46,9 @@ test-server: server-peers
 	$(BIN)/python tests/support/llama_server_suite.py
 
 FROM ?= wheel
+WITH ?= pip
 test-install: setup
-	$(BIN)/python tests/support/install_outside.py $(FROM) build/wheels
+	$(BIN)/python tests/support/install_outside.py $(FROM) $(WITH) build/wheels
 
 # Stock llama.cpp's programs and repeng, for the benchmarks and for the tests that compare with them.
 peers: build/peers/bin/test-llama-archs

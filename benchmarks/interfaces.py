@@ -20,7 +20,7 @@ from ggsteer.core.prefix_tree import PrefixTree
 from ggsteer.interpret.unembedding import Unembedding
 from ggsteer.training.material import material
 from ggsteer.training.text_checks import words
-from server import post, running
+from server import post, running, write_vector
 
 BARE = (
     "import sys, llama_cpp\nllm = llama_cpp.Llama(sys.argv[1], n_ctx=4096, flash_attn=True, verbose=False, "
@@ -111,8 +111,7 @@ def main() -> None:
         model.info.blocks - 1
     )
     with tempfile.TemporaryDirectory() as folder:
-        table = np.random.default_rng(0).normal(0, 0.02, (model.info.blocks - 1, model.info.width))
-        ggsteer.Vector(dict(enumerate(table, 1))).save(vector := Path(folder, "v.gguf"))
+        vector = write_vector(model, Path(folder, "v.gguf"))
         starting(model, vector)
         serve = [sys.executable, "-m", "ggsteer", "serve", "-m", model.weights.path, "--vector", vector]
         with running(*serve) as (port, _):

@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,12 @@ import psutil
 import ggsteer
 from common import PROGRAMS, SMALL, in_turns, print_row
 from ggsteer import Vector
+from ggsteer_convert.lora import Adapter
+from random_model import TINY, write_random
 
 STOCK = PROGRAMS / "llama-server"
-CLIENTS, TOKENS, SOAKED = 16, 48, 2000
-PROMPTS = [f"Story {n}: once upon a time," for n in range(CLIENTS)]
+CLIENTS, TOKENS, CONTEXT, SOAKED = 16, 48, 8192, 2000
+PROMPTS = [f"Story {n}: once upon a time," for n in range(64)]
 
 
 def post(port: int, body: Any, leave: bool = False) -> tuple[int, bytes]:
@@ -62,11 +65,12 @@ def running(*command: object) -> Iterator[tuple[int, psutil.Popen]]:
         process.wait()
 
 
-def ask(port: int, ends: dict[str, int], clients: int, steered: bool = False, **more: object) -> None:
+def ask(port: int, clients: int, own: Callable[[int], dict[str, object]], **more: object) -> None:
+    """`own` gives each client's other fields."""
+
     def one(n: int) -> None:
-        steer = {"steer": f"v:{1 - n / 8}"} if steered else {}
-        body = {"prompt": PROMPTS[n], "max_tokens": TOKENS, "temperature": 0.8, "seed": n, **steer, **more}
-        answer = post(port, body | ({"ignore_eos": True} if steered else {"logit_bias": ends}))[1]
+        body = {"prompt": PROMPTS[n], "max_tokens": TOKENS, "temperature": 0.8, "seed": n, **own(n), **more}
+        answer = post(port, body)[1]
         if not more and json.loads(answer)["usage"]["completion_tokens"] != TOKENS:
             raise RuntimeError(f"A reply ended early: {answer!r}")
 
@@ -74,39 +78,78 @@ def ask(port: int, ends: dict[str, int], clients: int, steered: bool = False, **
         list(pool.map(one, range(clients)))
 
 
-def throughput(model: ggsteer.Model, vector: Path, ours: int) -> None:
+def fixed(n: int) -> dict[str, object]:
+    return {"ignore_eos": True}
+
+
+def with_strength(n: int) -> dict[str, object]:
+    return fixed(n) | {"steer": f"v:{1 - n / 32}"}
+
+
+def with_scale(n: int) -> dict[str, object]:
+    return fixed(n) | {"lora": [{"id": 0, "scale": 1 - n / 32}]}
+
+
+def write_vector(model: ggsteer.Model, path: Path) -> Path:
+    table = np.random.default_rng(0).normal(0, 0.02, (model.info.blocks - 1, model.info.width))
+    Vector(dict(enumerate(table, 1))).save(path)
+    return path
+
+
+def write_adapter(model: ggsteer.Model, path: Path) -> Path:
+    """The cheapest that could stand for the vector: of rank 1, on one square matrix in each block."""
+    down = np.random.default_rng(0).normal(0, 0.02, (1, model.info.width)).astype(np.float32)
+    matrices = {f"blk.{block}.attn_output.weight": (down, down.T) for block in range(1, model.info.blocks)}
+    Adapter(model.info.architecture, 1.0, matrices, {}).save(path)
+    return path
+
+
+def ours(model: ggsteer.Model, vector: Path, clients: int) -> AbstractContextManager[tuple[int, psutil.Popen]]:
+    options = ["-m", model.weights.path, "-np", clients, "-c", CONTEXT, "--vector", vector]
+    return running(sys.executable, "-m", "ggsteer", "serve", *options)
+
+
+def stock(model: ggsteer.Model, clients: int, *more: object) -> AbstractContextManager[tuple[int, psutil.Popen]]:
+    return running(STOCK, "-m", model.weights.path, "-np", clients, "-c", CONTEXT, "-t", model.backend.threads, *more)
+
+
+def throughput(model: ggsteer.Model, vector: Path, port: int) -> None:
     ends = {str(token): -100 for token in range(100) if model.tokenizer.ends_reply(token)}
-    path, threads = model.weights.path, model.backend.threads
-    with ExitStack() as stack:
-        stock, _ = stack.enter_context(
-            running(STOCK, "-m", path, "-np", CLIENTS, "-c", 8192, "-t", threads, "--control-vector", vector)
-        )
-        options = ["--model", path, "--n_threads", threads, "--n_threads_batch", threads, "--flash_attn", "true"]
-        python, _ = stack.enter_context(
-            running(
-                sys.executable,
-                "-m",
-                "llama_cpp.server",
-                *options,
-                "--interrupt_requests",
-                "false",
-                "--logits_all",
-                "false",
-            )
-        )
+    threads = model.backend.threads
+    options = ["--model", model.weights.path, "--n_threads", threads, "--n_threads_batch", threads]
+    options += ["--flash_attn", "true", "--interrupt_requests", "false", "--logits_all", "false"]
+    with (
+        stock(model, CLIENTS, "--control-vector", vector) as (one_vector, _),
+        stock(model, CLIENTS, "--lora", write_adapter(model, vector.with_stem("adapter"))) as (adapted, _),
+        running(sys.executable, "-m", "llama_cpp.server", *options) as (python, _),
+    ):
         many = {
-            "ggsteer, each with its own steering": partial(ask, ours, ends, CLIENTS, True),
-            "llama-server, one fixed vector": partial(ask, stock, ends, CLIENTS),
-            "llama-cpp-python's server, unsteered": partial(ask, python, ends, CLIENTS),
+            "ggsteer, each with its own steering": partial(ask, port, CLIENTS, with_strength),
+            "llama-server, one fixed vector": partial(ask, one_vector, CLIENTS, fixed),
+            "llama-server, each with its own adapter's scale": partial(ask, adapted, CLIENTS, with_scale),
+            "llama-cpp-python's server, unsteered": partial(ask, python, CLIENTS, lambda n: {"logit_bias": ends}),
         }
         report(f"{CLIENTS} clients", in_turns(many, 5), CLIENTS * TOKENS)
     steer = Vector.load(vector)
     alone = {
         "the Python API": partial(model.complete, PROMPTS[0], steer, max_tokens=TOKENS, seed=0, ignore_end=True),
-        "the server": partial(ask, ours, ends, 1, True),
-        "the server, streaming": partial(ask, ours, ends, 1, True, stream=True),
+        "the server": partial(ask, port, 1, with_strength),
+        "the server, streaming": partial(ask, port, 1, with_strength, stream=True),
     }
     report("one client", in_turns(alone, 25), TOKENS)
+
+
+def overhead(folder: Path) -> None:
+    write_random(path := folder / "tiny.gguf", TINY)
+    model, most = ggsteer.load(path), len(PROMPTS)
+    vector = write_vector(model, folder / "v.gguf")
+    with ours(model, vector, most) as (port, _), stock(model, most, "--control-vector", vector) as (peer, _):
+        for clients, rounds in [(1, 41), (most, 7)]:
+            turns = {
+                "ggsteer": partial(ask, port, clients, with_strength),
+                "llama-server": partial(ask, peer, clients, fixed),
+            }
+            report(f"a tiny model, {clients} at once", in_turns(turns, rounds), clients * TOKENS)
 
 
 def report(title: str, times: dict[str, np.ndarray], tokens: int) -> None:
@@ -152,13 +195,22 @@ def soak(model: ggsteer.Model, vector: Vector, port: int, process: psutil.Popen)
 
 
 def main() -> None:
-    model = ggsteer.load(SMALL)
-    vector = Vector(dict(enumerate(np.random.default_rng(0).normal(0, 0.02, (29, model.info.width)), 1)))
+    parser = ArgumentParser(description=__doc__)
+    parts = ["throughput", "soak", "overhead"]
+    parser.add_argument("parts", nargs="*", choices=parts, help="by default, all")
+    parser.add_argument("--model", default=SMALL)
+    arguments = parser.parse_args()
+    parts = arguments.parts or parts
+    model = ggsteer.load(arguments.model)
     with tempfile.TemporaryDirectory() as folder:
-        vector.save(file := Path(folder, "v.gguf"))
-        with running(sys.executable, "-m", "ggsteer", "serve", "-hf", SMALL, "--vector", file) as (port, process):
-            throughput(model, file, port)
-            soak(model, vector, port, process)
+        file = write_vector(model, Path(folder, "v.gguf"))
+        with ours(model, file, CLIENTS) as (port, process):
+            if "throughput" in parts:
+                throughput(model, file, port)
+            if "soak" in parts:
+                soak(model, Vector.load(file), port, process)
+        if "overhead" in parts:
+            overhead(Path(folder))
 
 
 if __name__ == "__main__":

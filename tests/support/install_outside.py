@@ -8,7 +8,8 @@ from pathlib import Path
 
 from common import ROOT
 
-kind, wheels = sys.argv[1], Path(sys.argv[2]).resolve()  # the wheels spare compiling llama.cpp again
+kind, installer = sys.argv[1:3]
+wheels = Path(sys.argv[3]).resolve()  # which spare compiling llama.cpp again
 
 
 def run(*command, **options):
@@ -20,9 +21,10 @@ with tempfile.TemporaryDirectory() as folder:
     if kind != "git":
         run(sys.executable, "-m", "build", f"--{kind}", "--no-isolation", "-o", "dist", ROOT, stdout=subprocess.DEVNULL)
         (source,) = Path(folder, "dist").iterdir()
-    venv.create(Path(folder, "env"), with_pip=True)
+    venv.create(Path(folder, "env"), with_pip=installer == "pip")
     python, ggsteer = (Path(folder, "env", "bin", name) for name in ("python", "ggsteer"))
-    run(python, "-m", "pip", "install", "--quiet", *wheels.glob("*.whl"), source)
+    install = {"pip": [python, "-m", "pip", "install"], "uv": ["uv", "pip", "install", "--python", python]}[installer]
+    run(*install, "--quiet", *wheels.glob("*.whl"), source)
     assert run(python, "-c", "import torch", check=False, capture_output=True).returncode
 
     chat = [ggsteer, "chat", "--temp", "0", "-n", "32", "--watch", "happiness"]
@@ -33,4 +35,4 @@ with tempfile.TemporaryDirectory() as folder:
     run(ggsteer, "lens", "show", "-p", "Hello", "-o", "grid.html", capture_output=True, input="")
     assert 'pip install "ggsteer[serve] @ ' in run(ggsteer, "serve", check=False, capture_output=True).stderr
     assert list(Path(folder, "env").rglob("ggsteer/server/page/index.html"))
-    print(f"Installed from {kind}, without PyTorch: {steered.stdout.strip()}")
+    print(f"Installed from {kind} with {installer}, without PyTorch: {steered.stdout.strip()}")

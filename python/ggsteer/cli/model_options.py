@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from importlib import import_module
 from pathlib import Path
@@ -74,6 +75,7 @@ def load_model(arguments: Namespace, source: Any = None) -> Model:
     """With a `source`, that file in place of the one that the options name."""
     if arguments.model and not user_path(arguments.model).exists() and is_repository(arguments.model.as_posix()):
         raise Error(f"{arguments.model} does not exist. If it is a Hugging Face repository, give it with -hf.")
+    _import_bindings()
     # llama.cpp loads without Python's lock, so what is needed next can be imported meanwhile.
     Thread(target=lambda: list(map(import_module, ["psutil", "ggsteer_convert.foreign"]))).start()
     given = {name: value for name in _AS_GIVEN.split() if (value := getattr(arguments, name, None)) is not None}
@@ -87,6 +89,16 @@ def load_model(arguments: Namespace, source: Any = None) -> Model:
         override_tensor=dict(arguments.override_tensor),
         **given,
     )
+
+
+def _import_bindings() -> None:
+    """Half of llama-cpp-python's imports are for its own high-level API. Only a program may set this for itself."""
+    usual = sys.get_lazy_imports()
+    sys.set_lazy_imports("all")
+    try:
+        import_module("llama_cpp")
+    finally:
+        sys.set_lazy_imports(usual)
 
 
 def chat_template(arguments: Namespace) -> str | None:
