@@ -116,7 +116,11 @@ void Tap::end() {
 
 bool Tap::ask(Tensor* node) {
     if (stopped_) return true;  // so that visit() can skip the rest of this split too
-    if (inspecting_) return may_be_marked(ggml_, node, width_) || (inspect(ggml_, node, width_, layout_), false);
+    if (inspecting_) {
+        if (may_be_marked(ggml_, node, width_)) return true;  // visit() inspects it
+        inspect(ggml_, node, width_, layout_);
+        return false;
+    }
     // A node's name is on a cache line that nothing else reads, so most nodes are ruled out by their operation.
     if (std::ranges::find(layout_.operations, ggml_.op(node)) == layout_.operations.end()) return false;
     const auto [block, adds_vector, may_be_output] = layout_.role_of(ggml_, node);

@@ -51,7 +51,7 @@ def batches(
     examples: Sequence[Example],
     factual: Sequence[Example],
     random: np.random.Generator,
-    first_step: int = 0,
+    first_step: int,
 ) -> Iterator[list[Example]]:
     """An example comes back in other settings, which a dial has to overcome: another system prompt, earlier turns in
     the model's usual voice, or a user who asks for a plain answer. A batch shares the first two."""

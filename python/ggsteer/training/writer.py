@@ -108,12 +108,12 @@ class Writer:
         scores = self._guided(teacher[choices].astype(np.float64), [guide[choices] for guide in guides])
         probabilities = np.exp(log_softmax((scores - self._penalties(choices)) / _TEMPERATURE))
         token = int(self._random.choice(choices, p=probabilities))
-        students = int(logits[-1].argmax()) if self._has_student else token
-        is_stutter = (
-            self._has_student and students in self._reply and probabilities @ (choices == students) < _COULD_COME
-        )
-        if self._has_student and self._random.random() < _STUDENTS_SHARE:
-            token = students
+        is_stutter = False
+        if self._has_student:
+            students = int(logits[-1].argmax())
+            is_stutter = students in self._reply and probabilities @ (choices == students) < _COULD_COME
+            if self._random.random() < _STUDENTS_SHARE:
+                token = students
         self._dictated = self._dictated or self._fact_due(plain)
         if self._dictated:
             choices, probabilities = only(token := self._dictated.pop(0))
