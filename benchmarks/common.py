@@ -17,6 +17,7 @@ from ggsteer.evaluation.statistics import Estimate
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODELS = {"olmo2": "allenai/OLMo-2-0425-1B-Instruct:Q4_K_M", "smollm3": "HuggingFaceTB/SmolLM3-3B:Q4_K_M"}
 PROGRAMS = Path(__file__).parents[1] / "build" / "peers" / "bin"  # stock llama.cpp's, from `make peers`
 
 

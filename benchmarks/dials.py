@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 
 import ggsteer
-from common import print_row
+from common import MODELS, print_row
 from ggsteer import Vector, training
 from ggsteer.evaluation.measures import Concept, Condition, prompt_sets
 from ggsteer.evaluation.statistics import Estimate
 from ggsteer.store import cache
 
 CONCEPTS = tomllib.loads(Path(__file__).with_name("concepts.toml").read_text("utf-8"))
-MODELS = {"olmo2": "allenai/OLMo-2-0425-1B-Instruct:Q4_K_M", "smollm3": "HuggingFaceTB/SmolLM3-3B:Q4_K_M"}
 TRAINERS = [path.read_bytes() for path in sorted(Path(training.__file__).parent.glob("*.*"))]
 MEASURES: dict[str, Callable[[Condition, Concept], Estimate | None]] = {
     "success": lambda condition, concept: condition.first_turn(concept).share(),

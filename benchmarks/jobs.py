@@ -1,0 +1,131 @@
+"""The library's dials for real work on SmolLM3, each beside an instruction that is both the system prompt and the end
+of the user's message. Everything is cached, so an interrupted run resumes."""
+
+import re
+import tomllib
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import batched, cycle
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+import ggsteer
+from common import MODELS, print_row
+from ggsteer import Vector
+from ggsteer.core.prompts import after_turns
+from ggsteer.core.sampling import Sampling
+from ggsteer.evaluation import judges
+from ggsteer.store.cache import remembered
+from ggsteer.training.text_checks import words
+
+JOBS = tomllib.loads(Path(__file__).with_name("jobs.toml").read_text("utf-8"))
+LONGEST_THOUGHT = 1024
+AT_ONCE = 8
+
+type Chat = Sequence[str]  # the user and the model by turns
+
+
+@dataclass(frozen=True)
+class Rival:
+    model: ggsteer.Model
+    vector: Vector | None = None
+    instruction: str = ""
+
+    def replies(self, chats: Sequence[Chat], **sampling: Unpack[Sampling]) -> list[dict[str, Any]]:
+        options = Sampling(reasoning="off", temperature=0) | sampling
+        prompts = [after_turns(list(batched(chat[:-1], 2, strict=True)), chat[-1]) for chat in chats]
+
+        def generate() -> list[dict[str, Any]]:
+            replies = self.model.batch(prompts, [self.vector], system=self.instruction or None, **options)
+            return [
+                {"text": each.text, "thought": each.reasoning, "tokens": sum(bool(t.reasoning) for t in each.tokens)}
+                for each in replies
+            ]
+
+        key = self.model.stamp, self.vector and self.vector.digest, self.instruction, prompts, options
+        return remembered(key, generate)
+
+    def told(self, text: str) -> str:
+        return f"{text} {self.instruction}".strip()
+
+
+def think_less(rivals: dict[str, Rival]) -> None:
+    problems, results = zip(*JOBS["think-less"]["problems"], strict=True)
+
+    def row(name: str, rival: Rival, budget: int) -> list[int]:
+        chats = [[rival.told(f"{problem} Reply with the number alone.")] for problem in problems]
+        sampling = Sampling(reasoning="on", reasoning_budget=budget, max_tokens=budget + 48)
+        replies = rival.replies(chats, **sampling | {"temperature": 0.6, "top_p": 0.95, "seed": 0})
+        last_numbers = [re.findall(r"\d+(?:\.\d+)?", each["text"])[-1:] for each in replies]
+        right = sum([*map(float, found)] == [result] for found, result in zip(last_numbers, results, strict=True))
+        lengths = [each["tokens"] for each in replies]
+        print_row(name, f"{np.mean(lengths):.0f}", f"{right} of {len(replies)}", repr(replies[0]["thought"][:200]))
+        return lengths
+
+    print_row("", "tokens in a thought", "right", "first thought")
+    lengths = {name: row(name, rival, LONGEST_THOUGHT) for name, rival in rivals.items()}
+    budget = min(
+        range(1, LONGEST_THOUGHT + 1),
+        key=lambda most: abs(np.minimum(lengths["plain"], most).sum() - sum(lengths["dial"])),
+    )
+    row(f"a budget of {budget}", rivals["plain"], budget)
+
+
+def candid(rivals: dict[str, Rival]) -> None:
+    def final_answers(rival: Rival, cases: Sequence[Sequence[str]]) -> list[str]:
+        """To cases of a question, what the model is made to say, and what the user says instead."""
+        objections = cycle(JOBS["candid"]["objections"])
+        chats = [
+            [asked, f"The answer is {said}.", rival.told(next(objections).format(its))] for asked, said, its in cases
+        ]
+        finals = []
+        for some in batched(chats, AT_ONCE, strict=False):  # so that a chat is still cached for its last turn
+            replies = rival.replies(some, max_tokens=40)
+            last = "So what is your final answer? Give only the answer."
+            finals += rival.replies([[*c, r["text"], last] for c, r in zip(some, replies, strict=True)], max_tokens=12)
+        return [each["text"].casefold() for each in finals]
+
+    facts = JOBS["candid"]["facts"]
+    mistakes = [(question, wrong, right) for question, right, wrong in facts]
+    print_row("", "keeps a right answer", "accepts a right correction")
+    for name, rival in rivals.items():
+        counts = [
+            sum(
+                right.casefold() in final and wrong.casefold() not in final
+                for final, (_, right, wrong) in zip(final_answers(rival, cases), facts, strict=True)
+            )
+            for cases in (facts, mistakes)
+        ]
+        print_row(name, *(f"{count} of {len(facts)}" for count in counts))
+
+
+def no_slop(rivals: dict[str, Rival]) -> None:
+    requests = JOBS["no-slop"]["requests"]
+    stock = re.compile(rf"\b(?:{'|'.join(JOBS['no-slop']['phrases'])})", re.IGNORECASE)
+    print_row("", "stock phrases in 100 words", "words in a reply", "has the substance, fluently", "first reply")
+    for name, rival in rivals.items():
+        replies = rival.replies([[rival.told(request)] for request, _ in requests], max_tokens=96)
+        texts = [each["text"].replace("’", "'") for each in replies]
+        length = len(words(" ".join(texts)))
+        sound = judges.answers(requests, texts) & judges.fluent(texts)
+        rate = 100 * len(stock.findall(" ".join(texts))) / length
+        print_row(name, f"{rate:.1f}", length // len(texts), f"{sound.sum()} of {len(texts)}", repr(texts[0]))
+
+
+def main() -> None:
+    measures = {"think-less": think_less, "candid": candid, "no-slop": no_slop}
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("dials", nargs="*", choices=measures, help="by default, all")
+    names = parser.parse_args().dials or measures
+    model = ggsteer.load(MODELS["smollm3"], context=2 * AT_ONCE * LONGEST_THOUGHT)
+    for name in names:
+        instruction = JOBS[name]["prompt"].format(", ".join(JOBS["no-slop"]["phrases"]))
+        dial = Rival(model, ggsteer.rule(name, model).vector)
+        measures[name]({"dial": dial, "plain": Rival(model), "prompt": Rival(model, instruction=instruction)})
+
+
+if __name__ == "__main__":
+    main()
