@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from common import free_port
 from ggsteer import Vector
 from serving import serving
-from tiny import random_vector
+from tiny import llama_config, random_vector, write_checkpoint
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -181,8 +181,10 @@ def test_a_refusal_is_shown_and_the_message_is_kept(page):
     expect(page.get_by_label("Message", exact=True)).to_have_value("a" * 3000)
 
 
-def test_chats_and_dials_outlast_a_lost_connection_and_a_restart(browser, options):
-    port = free_port()
+def test_chats_and_dials_outlast_a_lost_connection_and_a_restart(browser, options, tmp_path):
+    port, room = free_port(), 2**16  # so that a reply cannot end before the server is killed
+    roomy = write_checkpoint(tmp_path, config=llama_config(max_position_embeddings=room))
+    options = [*options, "-m", f"{roomy}:F16", "-c", room]
     with serving(*options, "--port", port, killed=True) as first, opened(browser, first.url) as page:
         slider(page).press("End")
         replies = send(page, "One")
