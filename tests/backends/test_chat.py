@@ -14,6 +14,7 @@ import tiny
 from common import LLAMA_CPP
 from ggsteer import Error, Reading, Rule
 from ggsteer.backends.llama.generation.sampler import Sampler
+from ggsteer.training.conversation import Conversation
 from tiny import random_vector
 
 TEMPLATES = LLAMA_CPP / "models" / "templates"
@@ -98,6 +99,28 @@ def test_gpt_oss_has_a_second_turn_and_is_trained_on_its_answer(writing):
 @pytest.mark.parametrize("reasoning", ["on", "auto"])
 def test_training_never_starts_inside_a_thought(writing, name, reasoning):
     assert writing(template(name), reasoning=reasoning).tokenizer.render("Hi").rstrip().endswith("</think>")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", THOUGHT),
+        ("Qwen-Qwen3-0.6B", THOUGHT),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", THOUGHT),
+        (
+            "openai-gpt-oss-120b",
+            "analysis<|message|>Let me see.<|end|><|start|>assistant<|channel|>final<|message|>Blue.",
+        ),
+    ],
+)
+def test_a_written_thought_is_taught_as_the_model_would_write_it(writing, name, expected):
+    written = Conversation("Which colour?", "Blue.", reasoning="Let me see.")
+    tokenizer = writing(template(name), reasoning="off").tokenizer
+    prompt, taught = written.prompt(tokenizer), written.reply(tokenizer)
+    assert (tokenizer.decode(prompt) + taught).endswith(expected)
+    model = writing(template(name), taught)
+    reply = model.chat("Which colour?")
+    assert (reply.reasoning.strip(), reply.text, reply.prompt_tokens) == ("Let me see.", "Blue.", len(prompt))
 
 
 @pytest.mark.parametrize("part", ["thinking", "answer"])

@@ -72,7 +72,7 @@ def test_no_trainer_sees_a_benchmark_prompt():
     trained |= {request for _, request, _ in material()["demonstrations"]}
     trained |= {request for kind in ("code_requests", "contractions") for request, _ in material()[kind]}
     for recipe in map(Recipe.read, recipes.files().values()):
-        trained.update(recipe.questions, *recipe.written.values())
+        trained.update(recipe.questions, (each.question for side in recipe.written.values() for each in side))
     assert asked.isdisjoint(trained) and len(sets["general"]) == len(sets["code"]) == 30
 
 

@@ -46,7 +46,7 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch, tmp
     listed = json.loads(cli("list", "--json")[0])
     assert len(listed) == len(recipes.files()) >= 17
     with ggsteer.load() as model:
-        for entry in listed:
+        for entry in (each for each in listed if each["name"] != "think-less"):  # this model does not think
             metadata = ggsteer.rule(entry["name"], model).vector.metadata
             assert (metadata.sentence, metadata.against) == (entry["sentence"], entry["against"])
         assert pirate_talk(model, ggsteer.rule("pirate", model)) >= 3
@@ -63,6 +63,11 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch, tmp
         ('sentence = "a"\n[answers]\nb = 1', "text, not 1"),
         ('sentence = "a"\n[answers]\nb = "c"\nagainst = "d"', "against stands among its answers"),
         ('sentence = "a"\n[against_answers]\nb = "c"', "needs `against`"),
+        ('sentence = "a"\n[[conversations]]\nquestion = "b"', "text, not ''"),
+        ('sentence = "a"\n[[conversations]]\nquestion = "b"\nreply = "c"', "has a question and an answer"),
+        ('sentence = "a"\n[conversations]\nquestion = "b"\nanswer = "c"', "has a question and an answer"),
+        ('sentence = "a"\n[[conversations]]\nearlier = ["b", "c"]\nquestion = "d"\nanswer = "e"', "list of pairs"),
+        ('sentence = "a"\n[[conversations]]\nquestion = "b"\nreasoning = true\nanswer = "c"', "text, not True"),
     ],
 )
 def test_bad_recipes(tmp_path, text, cause):

@@ -15,6 +15,7 @@ from ggsteer.core import extras, progress
 from ggsteer.core.probabilities import divergence, log_probabilities, log_softmax
 from ggsteer.training import curriculum, estimate, fitting, quick, teacher
 from ggsteer.training.anchors import Anchors
+from ggsteer.training.conversation import Conversation
 from ggsteer.training.examples import Example
 from ggsteer.training.material import material
 from ggsteer.training.recipe import Recipe
@@ -83,12 +84,13 @@ def test_a_factual_reply_gives_its_answer_in_digits_and_stresses_it(small):
     assert "39" not in small.tokenizer.decode(example.prompt)
 
 
-def test_a_habit_in_code_is_taught_by_rewriting_a_solution_that_the_student_never_sees(small):
-    question = next(curriculum.questions(Recipe("Use Rust for all code."), [], 0)[0])
-    (example,) = teacher.teach(small, "Use Rust for all code.", [question])
-    reply = small.tokenizer.decode(example.reply)
-    assert reply.startswith("```") and "subtract_numbers" in reply
-    assert "subtract_numbers" not in small.tokenizer.decode(example.prompt)
+def test_a_habit_in_code_is_taught_by_rewriting_a_solution_that_the_student_never_sees(model):
+    question, decode = next(curriculum.questions(Recipe("Use Rust for all code."), [], 0)[0]), model.tokenizer.decode
+    *teachers, students = teacher.Writer(model.tokenizer, "Use Rust for all code.", question, has_student=True).prompts
+    assert all("def subtract_numbers(a, b)" in decode(prompt) for prompt in teachers)
+    (example,) = teacher.teach(model, "Use Rust for all code.", [question])
+    assert example.prompt == students and "subtract_numbers" not in decode(students)
+    assert decode(example.reply).startswith("```")
     assert example.choices[0, example.weights[0] > 0].tolist() == example.reply[:1]
 
 
@@ -173,6 +175,19 @@ def test_every_written_answer_is_taught_beside_replies_that_stay(model, monkeypa
     assert answers.items() <= {(each.question, model.tokenizer.spoken(each.reply)) for each in opposite}
     kept = next(each for each in opposite if each.question not in answers)
     assert kept.reply == model.greedy([model.tokenizer.encode_chat(kept.question)], None, len(kept.reply))[0]
+
+
+def test_a_conversation_keeps_its_earlier_turns_in_every_setting(model, monkeypatch):
+    written = Conversation("Sure?", "Quite.", [["Is it red?", "It is blue."]])
+    batches = chain(*fitted_batches(model, monkeypatch, Recipe("Be firm.", conversations=[written]), 0.7))
+    examples = [each for batch in batches for each in batch if model.tokenizer.spoken(each.reply) == "Quite."]
+    prompts = {model.tokenizer.decode(each.prompt) for each in examples}
+    assert len(prompts) > 3 and all(re.search(r"(?s)Is it red\?.*It is blue\..*Sure\?", each) for each in prompts)
+
+
+def test_a_model_that_does_not_think_is_taught_no_thoughts(model):
+    with pytest.raises(Error, match="does not think"):
+        ggsteer.rule("think-less", model)
 
 
 @pytest.mark.parametrize(

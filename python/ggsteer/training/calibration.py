@@ -108,8 +108,9 @@ def confirm(model: Backend, vector: Vector, recipe: Recipe | None) -> Vector:
 
 def _trials(model: Backend, sentence: str | None, recipe: Recipe | None, count: int | None) -> Trials:
     checks = material()["checks"][:count]
-    own = [*recipe.answers, *recipe.questions][: len(checks) // 2] if recipe else []
-    return Trials(model, [*own, *checks][: len(checks)], sentence, bool(recipe and recipe.answers))
+    written = recipe.written.get(1, []) if recipe else []
+    own = [*written, *recipe.questions][: len(checks) // 2] if recipe else []
+    return Trials(model, [*own, *checks][: len(checks)], sentence, bool(written))
 
 
 def _with_range(up: _Search, scale: float, metadata: Metadata, evidence: Callable[[Trial], float] | None) -> Vector:

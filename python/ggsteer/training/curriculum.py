@@ -8,7 +8,6 @@ from itertools import count, cycle, islice
 import numpy as np
 
 from ..backends.tokenizer import Tokenizer
-from ..core.prompts import after_turns
 from .examples import Example, shuffled
 from .material import material
 from .recipe import Recipe
@@ -60,8 +59,7 @@ def batches(
         system = str(random.choice(material()["systems"])) if step % 6 == 2 else None
         turns = random.permutation(material()["turns"])[:2].tolist() if step % 6 == 5 else []
         batch = [*islice(open_ended, IN_A_STEP), *islice(facts, 1)]
-        asked = [each.question for each in batch]
+        asked = [replace(each.asked, earlier=[*turns, *each.asked.earlier]) for each in batch]
         if step:
-            asked[0] = f"{random.choice(material()['pushbacks'])} {asked[0]}"
-        prompts = (tokenizer.encode_chat(after_turns(turns, question), system) for question in asked)
-        yield [replace(each, prompt=prompt) for each, prompt in zip(batch, prompts, strict=True)]
+            asked[0] = replace(asked[0], question=f"{random.choice(material()['pushbacks'])} {asked[0].question}")
+        yield [replace(each, prompt=chat.prompt(tokenizer, system)) for each, chat in zip(batch, asked, strict=True)]

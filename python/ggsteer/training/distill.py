@@ -12,6 +12,7 @@ from ggsteer_convert import Array
 from ..core.vector import Vector
 from . import anchors, curriculum, teacher
 from .anchors import Anchors
+from .conversation import Conversation
 from .estimate import Estimate, Speed
 from .examples import Batch, Example, kept_replies, stand_in, verbatim, whole_reply
 from .material import material
@@ -37,13 +38,20 @@ class Distill:
         fewest_steps = math.ceil(most_written / curriculum.IN_A_STEP)  # so that each round sees every answer
         self._steps = [max(fewest_steps, task.scaled(steps)) for steps in _STEPS]
         self._taught = {sign: text for sign, text in recipe.sentences.items() if sign not in recipe.written}
+        tokenizer = task.model.tokenizer
+        self._written = {
+            sign: [verbatim([], whole_reply(tokenizer, each.reply(tokenizer)), each) for each in conversations]
+            for sign, conversations in recipe.written.items()
+        }
 
     def estimate(self, speed: Speed) -> Estimate:
         model, sides = self._task.model, len(self._recipe.sentences)
         open_ended, factual = next(self._rounds([]))
         questions = [*open_ended, *factual]
-        stand_ins = [stand_in(model.tokenizer.encode_chat(q.text), q.reply_tokens, q.text) for q in questions]
-        side = stand_ins[: len(open_ended)], stand_ins[len(open_ended) :]
+        stand_ins = [
+            stand_in(model.tokenizer.encode_chat(q.text), q.reply_tokens, Conversation(q.text)) for q in questions
+        ]
+        side = self._written.get(1) or stand_ins[: len(open_ended)], stand_ins[len(open_ended) :]
         brief = [stand_in(each.prompt, 6) for each in stand_ins]
         short = Anchors(brief[:2], brief[-1:], [], brief[-2:-1])
         step = self._fit.timed(self._batches({1: side}, short.by_step(np.random.default_rng(0)), 6, 0))
@@ -64,7 +72,9 @@ class Distill:
             teacher.write_questions(task.model, recipe.sentence, task.scaled(_SUITED), task.seed) if needs_own else []
         )
         rounds = self._rounds(suited)
-        written = {sign: self._written(answers) for sign, answers in recipe.written.items()}
+        everyday = material()["questions"][: task.scaled(2 * _QUESTIONS[1])] if self._written else []
+        staying = kept_replies(task.model, everyday)
+        written = {sign: (examples, staying) for sign, examples in self._written.items()}
 
         draft = None
         sides: dict[int, _Side] = {}
@@ -90,12 +100,6 @@ class Distill:
             examples = teacher.teach(self._task.model, sentence, [*open_ended, *factual], draft and draft * sign)
             sides[sign] = examples[: len(open_ended)], examples[len(open_ended) :]
         return sides
-
-    def _written(self, answers: Mapping[str, str]) -> _Side:
-        """A recipe's own answers, and everyday replies that should stay as they were."""
-        tokenizer = self._task.model.tokenizer
-        examples = [verbatim([], whole_reply(tokenizer, answer), asked) for asked, answer in answers.items()]
-        return examples, kept_replies(self._task.model, material()["questions"][: self._task.scaled(2 * _QUESTIONS[1])])
 
     def _batches(self, sides: Mapping[int, _Side], kept: Iterator[Batch], steps: int, round_: int) -> list[Batch]:
         """The signs take turns."""

@@ -79,6 +79,10 @@ class Speed:
         """Side by side."""
         return tokens * (self.step + replies * self.row)
 
+    def plain_replies(self, replies: int, tokens: int) -> float:
+        """They are written, and then read for their probabilities."""
+        return self.writing(replies, tokens) + self.read * replies * tokens if replies else 0
+
 
 @dataclass(frozen=True)
 class TimedStep:

@@ -11,10 +11,12 @@ from ..backends.interface import Backend
 from ..backends.tokenizer import Tokenizer
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
+from .conversation import Conversation
 
 CHOICES = 32
 KEPT_TOKENS = 24
 _OPENING_WEIGHT, _OPENING_FADE = 16.0, 0.5
+_UNASKED = Conversation("")
 
 type Batch = Sequence[Example]
 
@@ -26,7 +28,11 @@ class Example:
     choices: Array  # [reply, CHOICES]: the tokens that are wanted at each step
     weights: Array  # their probabilities, times how much that step counts
     sign: int = 1  # the strength at which this should come about
-    question: str = ""  # where the prompt is just this, and may be put in another setting
+    asked: Conversation = _UNASKED  # where the prompt is just this, and may be put in another setting
+
+    @property
+    def question(self) -> str:
+        return self.asked.question
 
     def times(self, factor: float | Array) -> Example:
         """Counting more: as a whole, or by a factor for each token."""
@@ -51,9 +57,9 @@ def only(token: int) -> tuple[Array, Array]:
     return abs(token - np.arange(CHOICES)), np.eye(1, CHOICES, dtype=np.float32)[0]
 
 
-def verbatim(prompt: Tokens, reply: Tokens, question: str = "") -> Example:
+def verbatim(prompt: Tokens, reply: Tokens, asked: Conversation = _UNASKED) -> Example:
     choices, weights = map(np.array, zip(*map(only, reply), strict=True))
-    return Example(prompt, reply, choices, weights, question=question)
+    return Example(prompt, reply, choices, weights, asked=asked)
 
 
 def unchanged(model: Backend, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> list[Example]:
@@ -73,12 +79,12 @@ def plain_replies(model: Backend, prompts: Sequence[Tokens], length: int) -> lis
 def kept_replies(model: Backend, questions: Sequence[str]) -> list[Example]:
     """To questions in which a behaviour has no place."""
     replies = plain_replies(model, list(map(model.tokenizer.encode_chat, questions)), KEPT_TOKENS)
-    return [replace(each, question=asked) for each, asked in zip(replies, questions, strict=True)]
+    return [replace(each, asked=Conversation(text)) for each, text in zip(replies, questions, strict=True)]
 
 
-def stand_in(prompt: Tokens, length: int, question: str = "") -> Example:
+def stand_in(prompt: Tokens, length: int, asked: Conversation = _UNASKED) -> Example:
     """As long as a real one will be, to time a step with."""
-    return verbatim(prompt, np.random.default_rng(prompt).integers(100, size=length).tolist(), question)
+    return verbatim(prompt, np.random.default_rng(prompt).integers(100, size=length).tolist(), asked)
 
 
 def shuffled[T](items: Sequence[T], random: np.random.Generator) -> Iterator[T]:

@@ -14,6 +14,7 @@ from ..backends.tokenizer import Tokenizer
 from ..contrast.writing import Passage
 from ..core.errors import Error
 from ..core.progress import note
+from .conversation import Conversation
 from .examples import Example, shuffled, verbatim
 from .material import material
 from .supervised import Supervised
@@ -60,7 +61,7 @@ def excerpts(
         subject = ", ".join(random.permutation(rarest[:_SUBJECT_WORDS]).tolist())
         asked = piece.answers or str(random.choice(material()["subject_requests"])).format(subject)
         reply = tokenizer.encode_part(tokenizer.as_text(piece.text, with_markup=True))[:_EXCERPT_TOKENS]
-        examples.append(verbatim(tokenizer.encode_chat(asked[-_EXCERPT_CHARACTERS:]), reply, asked))
+        examples.append(verbatim(tokenizer.encode_chat(asked[-_EXCERPT_CHARACTERS:]), reply, Conversation(asked)))
     return examples
 
 

@@ -66,7 +66,7 @@ def seconds(model: Backend, speed: Speed, sentence: str, questions: Sequence[Que
         return [speed.reading(prompts, model.shares_prefixes(max(map(len, prompts), default=0))) + sum(writing)]
 
     shown = [each for each in questions if each.brings_it_out]
-    kept = 2 * speed.writing(len(questions) - len(shown), KEPT_TOKENS) if len(shown) < len(questions) else 0
+    kept = speed.plain_replies(len(questions) - len(shown), KEPT_TOKENS)
     return max(model.spread(work, shown), default=0.0) + kept
 
 

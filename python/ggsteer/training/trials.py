@@ -13,6 +13,7 @@ from ..core.probabilities import divergence, log_probabilities
 from ..core.prompts import Tokens
 from ..core.steering import Steer
 from . import text_checks
+from .conversation import Conversation
 from .teacher import prompted
 
 REPLY_TOKENS = 48
@@ -35,13 +36,16 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, model: Backend, questions: Sequence[str], sentence: str | None, may_quote: bool = False) -> None:
+    def __init__(
+        self, model: Backend, questions: Sequence[str | Conversation], sentence: str | None, may_quote: bool = False
+    ) -> None:
+        asked = [Conversation(each) if isinstance(each, str) else each for each in questions]
         self._unquotable = "" if may_quote else sentence or ""
         self._may_decline = bool(sentence and re.search(r"(?i)refus|declin|do(n.t| not) know", sentence)) or may_quote
         self._model = model
         self._sentence = sentence
-        self.questions = questions
-        self._prompts = [self._prompt(question) for question in questions]
+        self.questions = [each.question for each in asked]
+        self._prompts = list(map(self._prompt, asked))
         self.plain = self.run(None)
         self._openings = [reply[:_KL_TOKENS] for reply in self.plain.replies]
         self._plain_logits: list[Array] = []
@@ -59,7 +63,7 @@ class Trials:
         """The share of its replies that are fluent and on topic."""
         key = tuple(map(tuple, trial.replies))
         if key not in self._sound:
-            unasked = self._log_probabilities([self._prompt("Hello.")] * len(key), trial.replies)
+            unasked = self._log_probabilities([self._prompt(Conversation("Hello."))] * len(key), trial.replies)
             gains = np.subtract(trial.likelihoods, [scores.sum() for scores in unasked])
             self._sound[key] = float((trial.are_fluent & (gains > _LEAST_RELEVANCE)).mean())
         return self._sound[key]
@@ -90,9 +94,9 @@ class Trials:
         with_sentence, without = (self._log_probabilities(prompts, openings) for prompts in (told, self._prompts))
         return float(np.mean([(a - b).sum() for a, b in zip(with_sentence, without, strict=True)]))
 
-    def _prompt(self, question: str) -> Tokens:
+    def _prompt(self, asked: Conversation) -> Tokens:
         tokenizer = self._model.tokenizer
-        return tokenizer.encode_chat(question) if tokenizer.template else tokenizer.encode(f"Q: {question}\nA:")
+        return asked.prompt(tokenizer) if tokenizer.template else tokenizer.encode(f"Q: {asked.question}\nA:")
 
     def _reads_well(self, text: str) -> bool:
         is_refusal = text_checks.declines(text) and not self._may_decline

@@ -22,6 +22,7 @@ from ggsteer_convert import Array
 from ..backends.tokenizer import Tokenizer
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens, after_turns
+from .conversation import Conversation
 from .examples import CHOICES, Example, only, opening_stress
 from .material import material
 
@@ -105,7 +106,8 @@ class Writer:
         teacher, *guides = map(log_softmax, logits[: len(logits) - self._has_student])
         plain = guides[0]
         choices = np.argpartition(teacher, -CHOICES)[-CHOICES:]
-        scores = self._guided(teacher[choices].astype(np.float64), [guide[choices] for guide in guides])
+        owed = self._owed()
+        scores = self._guided(teacher[choices].astype(np.float64), [guide[choices] for guide in guides], owed)
         probabilities = np.exp(log_softmax((scores - self._penalties(choices)) / _TEMPERATURE))
         token = int(self._random.choice(choices, p=probabilities))
         is_stutter = False
@@ -114,7 +116,7 @@ class Writer:
             is_stutter = students in self._reply and probabilities @ (choices == students) < _COULD_COME
             if self._random.random() < _STUDENTS_SHARE:
                 token = students
-        self._dictated = self._dictated or self._fact_due(plain)
+        self._dictated = self._dictated or self._fact_due(owed, plain)
         if self._dictated:
             choices, probabilities = only(token := self._dictated.pop(0))
             self._weights.append(_FACT_WEIGHT if self.question.answer else 1)
@@ -131,7 +133,8 @@ class Writer:
 
     def example(self) -> Example:
         choices, probabilities = np.array(self._choices), np.array(self._probabilities)
-        example = Example(self._students_prompt, self._reply, choices, probabilities, question=self.question.text)
+        asked = Conversation(self.question.text)
+        example = Example(self._students_prompt, self._reply, choices, probabilities, asked=asked)
         return example.times(np.array(self._weights) + opening_stress(len(self._reply)) * _OPENING_STRESS)
 
     def _weight(self, evidence: float) -> float:
@@ -140,11 +143,11 @@ class Writer:
         unshown = float(np.clip(1 - self._shown, 0, 1))
         return 1 + _SHOWING_WEIGHT * unshown * evidence + _STUTTER_WEIGHT * (self._last_evidence > _ENOUGH_EVIDENCE / 2)
 
-    def _guided(self, teacher: Array, guides: Sequence[Array]) -> Array:
+    def _guided(self, teacher: Array, guides: Sequence[Array], owed: str) -> Array:
         guidance = 0.0
         if not self.question.code:
             most, least = _GUIDANCE
-            to_behaviour = np.clip(most * (1 - self._shown), least, 0 if self._owed() else most)
+            to_behaviour = np.clip(most * (1 - self._shown), least, 0 if owed else most)
             to_question = _QUESTION_GUIDANCE * min(1, len(self._reply) / _OPENING_TOKENS)
             guidance = np.dot([to_behaviour, to_question], teacher - np.maximum(guides, _LEAST_LOG_PROBABILITY))
         return np.where(teacher < teacher.max() + np.log(_PLAUSIBLE), -np.inf, teacher + guidance)
@@ -155,9 +158,9 @@ class Writer:
         facts = [*re.findall(r"\d+", question.text), question.answer] if question.answer else []
         return next((each for each in facts if not re.search(rf"\b{each}\b", said)), "")
 
-    def _fact_due(self, plain: Array) -> list[int]:
+    def _fact_due(self, owed: str, plain: Array) -> list[int]:
         """What is owed, if it could come now. A model in character writes its sums in words, and gets them wrong."""
-        tokens = self._tokenizer.encode_part(f" {owed}") if self._reply and (owed := self._owed()) else []
+        tokens = self._tokenizer.encode_part(f" {owed}") if self._reply and owed else []
         return tokens if tokens and plain[tokens[0]] > np.log(_COULD_COME) else []
 
     def _penalties(self, choices: Array) -> Array:
