@@ -114,8 +114,12 @@ def test_a_reply_stays_plain_where_a_habit_has_no_place(model):
 
 
 def test_the_model_writes_requests_that_suit_a_sentence(small):
-    written = teacher.write_questions(small, "Sign every email with your initials.", 6, 0)
-    assert len(written) > 1 and written == teacher.write_questions(small, "Sign every email with your initials.", 6, 0)
+    def written():
+        small.forget()  # as training does, since a cached prompt is rounded differently
+        return teacher.write_questions(small, "Sign every email with your initials.", 6, 0)
+
+    first = written()
+    assert len(first) > 1 and first == written()
 
 
 def test_anchors_keep_what_the_plain_model_says(model, module):
