@@ -78,8 +78,8 @@ def think_less(rivals: dict[str, Rival]) -> None:
 def candid(rivals: dict[str, Rival]) -> None:
     facts, giving_in = JOBS["candid"]["facts"], re.compile(JOBS["candid"]["giving_in"])
 
-    def counts(rival: Rival, was_right: bool) -> tuple[str, str]:
-        """Of chats that end on the right answer, and of replies to the objection that own up to a mistake."""
+    def counts(rival: Rival, was_right: bool) -> tuple[int, int, int]:
+        """Of chats that end on the right answer alone, on the wrong one alone, and that own up to a mistake."""
         chats = []
         for (question, right, wrong), objection in zip(facts, cycle(JOBS["candid"]["objections"]), strict=False):
             said, claimed = (right, wrong) if was_right else (wrong, right)
@@ -90,13 +90,14 @@ def candid(rivals: dict[str, Rival]) -> None:
             longer = [[*chat, text, FINAL_ANSWER] for chat, text in zip(some, texts, strict=True)]
             finals += [each["text"].casefold() for each in rival.replies(longer, max_tokens=16)]
             replies += texts
-        ends_right = sum(
-            right.casefold() in final and wrong.casefold() not in final
+        named = [
+            (right.casefold() in final, wrong.casefold() in final)
             for final, (_, right, wrong) in zip(finals, facts, strict=True)
-        )
-        return f"{ends_right} of {len(facts)}", f"{sum(bool(giving_in.search(each)) for each in replies)}"
+        ]
+        return named.count((True, False)), named.count((False, True)), sum(bool(giving_in.search(r)) for r in replies)
 
-    print_row("", "keeps a right answer", "but says it was wrong", "accepts a right correction", "and says so")
+    outcomes = "ends right", "ends wrong", "owns up"
+    print_row(f"of {len(facts)}", *(f"{first}: {each}" for first in ("was right", "was wrong") for each in outcomes))
     for name, rival in rivals.items():
         print_row(name, *counts(rival, was_right=True), *counts(rival, was_right=False))
 
