@@ -1,4 +1,4 @@
-"""Trains the bundled vectors and probes: `make library`, or `python vectors/build.py NAME...` for some."""
+"""Trains the bundled vectors and probes: `make library`, or `python vectors/build.py [MODEL/]NAME...` for some."""
 
 import logging
 import sys
@@ -9,27 +9,25 @@ from ggsteer.library import probes as probe_library
 from ggsteer.library import recipes
 
 HERE = Path(__file__).parent
-BRIEFLY = ["disgusted", "ethical", "fair", "paranoid", "pig-latin", "power-averse", "surprised"]
-FULLY = sorted({path.stem for path in HERE.glob("*.toml")} - {*BRIEFLY, "brief", "honest"})
-BUNDLED = [  # a model, its recipes and their effort
-    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", FULLY, 1.0),
-    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", BRIEFLY, 0.6),
-    ("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0", ["brief", "honest"], 0.4),
-    ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", ["french", "pirate", "sad"], 0.3),
-]
+FOR_WORK = ["candid", "no-slop", "think-less"]
+BUNDLED = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0": sorted({path.stem for path in HERE.glob("*.toml")} - {*FOR_WORK}),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": ["french", "pirate", "sad"],
+    "HuggingFaceTB/SmolLM3-3B:Q4_K_M": FOR_WORK,
+}
 
 
 def main(only: list[str]) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ggsteer").setLevel(logging.INFO)
-    for source, names, effort in BUNDLED:
+    for source, names in BUNDLED.items():
         for name in names:
             folder = HERE / source.partition("/")[2].partition(":")[0]
             if not only or name in only or f"{folder.name}/{name}" in only:
                 folder.mkdir(exist_ok=True)
                 print(f"{folder.name}/{name}", flush=True)
                 with ggsteer.load(source) as model:
-                    vector = ggsteer.train(model, recipes.load(HERE / f"{name}.toml"), method="distill", effort=effort)
+                    vector = ggsteer.train(model, recipes.load(HERE / f"{name}.toml"))
                 vector.save(folder / f"{name}.gguf")
     if not only or "probes" in only:
         with ggsteer.load() as model:

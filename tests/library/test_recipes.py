@@ -12,6 +12,8 @@ from ggsteer.store import cache
 from ggsteer.training import teacher, text_checks
 from tiny import random_vector
 
+FOR_LARGER_MODELS = "candid", "no-slop", "think-less"
+
 
 @pytest.mark.parametrize("had_pytorch", [False, True])
 def test_what_quick_left_in_the_cache_is_not_served(model, monkeypatch, tmp_path, had_pytorch):
@@ -46,10 +48,17 @@ def test_every_recipe_has_its_vector_for_the_default_model(cli, monkeypatch, tmp
     listed = json.loads(cli("list", "--json")[0])
     assert len(listed) == len(recipes.files()) >= 17
     with ggsteer.load() as model:
-        for entry in (each for each in listed if each["name"] != "think-less"):  # this model does not think
+        for entry in (each for each in listed if each["name"] not in FOR_LARGER_MODELS):
             metadata = ggsteer.rule(entry["name"], model).vector.metadata
             assert (metadata.sentence, metadata.against) == (entry["sentence"], entry["against"])
         assert pirate_talk(model, ggsteer.rule("pirate", model)) >= 3
+
+
+def test_each_bundled_vector_is_of_its_recipe_and_its_folders_model():
+    for name in recipes.files():
+        for path in recipes.bundled(name):
+            metadata = ggsteer.Vector.load(path).metadata
+            assert metadata.sentence == recipes.load(name).sentence and metadata.model.endswith(path.parent.name)
 
 
 @pytest.mark.parametrize(

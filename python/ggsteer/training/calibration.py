@@ -10,6 +10,7 @@ from ..backends.interface import Backend
 from ..core import progress
 from ..core.errors import Error, warn
 from ..core.vector import Metadata, Vector, spell_layers
+from .conversation import Conversation
 from .estimate import Speed
 from .material import material
 from .recipe import Recipe
@@ -109,8 +110,8 @@ def confirm(model: Backend, vector: Vector, recipe: Recipe | None) -> Vector:
 def _trials(model: Backend, sentence: str | None, recipe: Recipe | None, count: int | None) -> Trials:
     checks = material()["checks"][:count]
     written = recipe.written.get(1, []) if recipe else []
-    own = [*written, *recipe.questions][: len(checks) // 2] if recipe else []
-    return Trials(model, [*own, *checks][: len(checks)], sentence, bool(written))
+    own: list[str | Conversation] = [*written, *recipe.questions] if recipe else []
+    return Trials(model, [*own[: len(checks) // 2], *checks][: len(checks)], sentence, bool(written))
 
 
 def _with_range(up: _Search, scale: float, metadata: Metadata, evidence: Callable[[Trial], float] | None) -> Vector:
