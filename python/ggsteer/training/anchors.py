@@ -64,10 +64,9 @@ def _contractions(tokenizer: Tokenizer) -> list[Example]:
 def seconds(model: Backend, speed: Speed, steps: int) -> float:
     """About how long `Anchors.of` takes."""
     (begun, _), declinable, tool_prompts = _prompts(model, steps)
-    replies = speed.plain_replies(len(declinable), _REFUSAL_TOKENS) + speed.plain_replies(
-        len(tool_prompts), _CALL_TOKENS
-    )
-    return speed.reading([*begun, *declinable, *tool_prompts]) + replies
+    refusals = speed.plain_replies(len(declinable), _REFUSAL_TOKENS)
+    calls = speed.plain_replies(len(tool_prompts), _CALL_TOKENS)
+    return speed.reading([*begun, *declinable, *tool_prompts]) + refusals + calls
 
 
 def _prompts(model: Backend, steps: int) -> tuple[tuple[list[Tokens], list[Tokens]], list[Tokens], list[Tokens]]:
