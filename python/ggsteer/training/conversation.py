@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..backends.tokenizer import Tokenizer
 from ..core.errors import Error
-from ..core.prefix_tree import common_length
 from ..core.prompts import after_turns
 from ..core.sampling import Sampling
+lazy from ..backends.tokenizer import Tokenizer
+lazy from ..core.prefix_tree import common_length
 
 _THINKING = Sampling(reasoning="on")
 
