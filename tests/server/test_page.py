@@ -190,7 +190,7 @@ def test_chats_and_dials_outlast_a_lost_connection_and_a_restart(browser, option
         replies = send(page, "One")
         press(page, "New chat")
         slider(page).press("0")
-        page.more = {"ignore_eos": True, "logit_bias": LETTERS["logit_bias"], "dry_multiplier": 0.01}
+        page.more = LETTERS | {"ignore_eos": True, "max_tokens": room}
         page.get_by_label("Message", exact=True).fill("Two")
         page.keyboard.press("Enter")
         page.locator(".text:not(:empty)").wait_for()

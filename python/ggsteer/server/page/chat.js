@@ -9,9 +9,16 @@ const DOUBLE_CLICK = 500; // milliseconds
 const { shown } = store;
 const writing = new Set(); // replies
 let work = null; // while there are any: { controller, began, done }
+let frame = 0;
 
 const actions = { redo, goOn, sendsOnEnter };
 const refresh = () => showTurns(shown.chat, writing, actions);
+
+// A fast model writes many tokens in one frame, and a layout for each would leave no time for clicks.
+function showGrownInNextFrame() {
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(() => writing.forEach(showGrown));
+}
 
 function sendsOnEnter(field) {
   field.addEventListener("keydown", (event) => {
@@ -72,7 +79,7 @@ async function run(...tasks) {
   const [controller, done] = [new AbortController(), Promise.withResolvers()];
   const grown = (reply) => {
     if (reply.finish) writing.delete(reply);
-    else if (writing.has(reply)) return showGrown(reply);
+    else if (writing.has(reply)) return showGrownInNextFrame();
     else writing.add(reply);
     refresh();
   };
