@@ -52,6 +52,16 @@ def test_a_fit_recovers_the_behaviour_of_a_known_vector(model, module, signs, in
         assert divergence(goal, ours).mean() < 0.2 * divergence(goal, plain).mean()
 
 
+@pytest.mark.parametrize(("usual", "share"), [(9, 1), (2, 2 / len(LAYERS))])
+def test_with_many_layers_each_takes_a_shorter_step(model, module, monkeypatch, usual, share):
+    monkeypatch.setattr(fitting, "_USUAL_LAYERS", usual)
+    batch = taught(model)
+    hidden = hooked(module, [*batch[0].prompt, *batch[0].reply])[1][1:, len(batch[0].prompt) :]
+    sizes = np.median(np.linalg.norm(hidden, axis=-1), axis=1)
+    step = fitting.Fit(model.differentiable(), LAYERS).step(batch, 0.02)
+    assert np.linalg.norm(step, axis=1) == pytest.approx(0.02 * share * sizes, rel=0.1)
+
+
 def test_a_fit_in_parts_equals_a_fit_at_once(module, monkeypatch):
     backend = ggsteer.load_checkpoint(module)
     batches = [taught(backend)] * 3
@@ -308,7 +318,7 @@ def test_where_distill_cannot_run_nothing_weaker_does(model, monkeypatch):
 @pytest.mark.parametrize(
     ("start", "stages"),
     [
-        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), f"Reading {'Writing Fitting ' * 3} Calibrating"),
+        (lambda m: ggsteer.train(m, "Be bold.", effort=0.1), f"Reading {'Writing Fitting ' * 3} Curing Calibrating"),
         (lambda m: ggsteer.train(m, "Be bold.", effort=0.1, method="quick"), "Writing Fitting Calibrating"),
         (lambda m: ggsteer.train(m, [("yes", "no"), ("Yes!", "No!")]), "Reading Calibrating"),
         (lambda m: ggsteer.train_lorra(m, "Be bold.", effort=0.1), "Writing Reading Fitting"),

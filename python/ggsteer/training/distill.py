@@ -9,8 +9,9 @@ import numpy as np
 
 from ggsteer_convert import Array
 
+from ..core import progress
 from ..core.vector import Vector
-from . import anchors, curriculum, teacher
+from . import anchors, curriculum, loops, teacher
 from .anchors import Anchors
 from .conversation import Conversation
 from .estimate import Estimate, Speed
@@ -25,6 +26,7 @@ _SUITED = 12
 _STEPS = 4, 5, 4
 _RATES = 0.021, 0.018, 0.013
 _OVERSHOOT = 1.15  # of the draft as it writes, so that its faults show
+_UNLOOPING_STEPS, _UNLOOPING_RATE = 4, 0.0075  # at most; a dial that does not loop takes none
 
 type _Side = tuple[list[Example], list[Example]]  # of the behaviour, and factual ones
 
@@ -62,6 +64,9 @@ class Distill:
                 *(("Writing examples", seconds) for seconds in writing),
                 ("Fitting", sides * steps * step.seconds),
             ]
+        if self._taught:  # as if the dial needed one step
+            writing_alone = 2 * speed.writing(len(open_ended), loops.REPLY_TOKENS)
+            stages += [("Curing loops", len(self._taught) * (writing_alone + step.seconds))]
         return Estimate(stages, step.memory, step.gpu_memory)
 
     def fit(self) -> Array:
@@ -85,8 +90,25 @@ class Distill:
                 sides[sign][1].extend(factual)
             batches = self._batches(sides | written, kept, steps, round_)
             directions = self._fit.run(batches, rate, is_last=round_ == len(_RATES) - 1)
-            draft = Vector(dict(zip(task.layers, directions, strict=True))) * _OVERSHOOT
+            draft = self._vector(directions) * _OVERSHOOT
+        return self._without_loops(directions, rounds, kept) if self._taught else directions
+
+    def _without_loops(self, directions: Array, rounds: Iterator[list[list[Question]]], kept: Iterator[Batch]) -> Array:
+        looping = list(self._taught)
+        with progress.stage("Curing loops", _UNLOOPING_STEPS) as advance:
+            for (open_ended, _), anchored in zip(islice(rounds, _UNLOOPING_STEPS), kept, strict=False):
+                questions = [each.text for each in open_ended]
+                for sign in [*looping]:
+                    if examples := loops.corrections(self._task.model, self._vector(directions) * sign, questions):
+                        batch = [replace(example, sign=sign) for example in (*examples, *anchored)]
+                        directions = self._fit.step(batch, _UNLOOPING_RATE)
+                    else:
+                        looping.remove(sign)
+                advance(1)
         return directions
+
+    def _vector(self, directions: Array) -> Vector:
+        return Vector(dict(zip(self._task.layers, directions, strict=True)))
 
     def _rounds(self, suited: Sequence[str]) -> Iterator[list[list[Question]]]:
         sources = curriculum.questions(self._recipe, suited, self._task.seed)

@@ -52,6 +52,11 @@ def whole_reply(tokenizer: Tokenizer, text: str) -> list[int]:
     return [*tokenizer.encode_part(text), *([] if tokenizer.eos is None else [tokenizer.eos])]
 
 
+def repeating(said: Tokens, source: Tokens) -> list[int]:
+    """The tokens that follow the last two that were said, wherever `source` has those."""
+    return [source[end] for end in range(2, len(source)) if source[end - 2 : end] == said[-2:]]
+
+
 def only(token: int) -> tuple[Array, Array]:
     """The choices and probabilities of a step that has to give this token. The other choices get no weight."""
     return abs(token - np.arange(CHOICES)), np.eye(1, CHOICES, dtype=np.float32)[0]

@@ -17,6 +17,8 @@ from ..core.prefix_tree import PrefixTree
 from .estimate import TimedStep
 from .examples import Batch, Example
 
+_USUAL_LAYERS = 9  # for which rates are given. The layers' steps add up, so with more of them each is shorter.
+
 
 class Fit:
     """A step moves each layer along its gradient by a share of its typical activation, so one rate suits any model.
@@ -39,16 +41,23 @@ class Fit:
 
     def run(self, batches: Sequence[Batch], rate: float, is_last: bool = True) -> Array:
         """Goes on from the last run, and gives [layers, width]. In the last, the rate fades."""
-        self._student.settle()
-        with explaining_memory(), progress.stage("Fitting", len(batches)) as advance:
-            unit = self._unit = self._typical_sizes(batches[0][0]) if self._unit is None else self._unit
+        with progress.stage("Fitting", len(batches)) as advance:
             for step, batch in enumerate(batches):
-                gradient = self._gradient(batch, unit * self._learned)
-                if not gradient.isfinite().all():
-                    raise Error(f"The fit's gradient became NaN at step {step + 1}. Try another --device or --seed.")
                 fading = min(1.0, 1.5 * (1 - step / len(batches))) if is_last else 1.0
-                self._learned -= rate * fading * torch.nn.functional.normalize(gradient, eps=1e-30)
+                directions = self.step(batch, rate * fading)
                 advance(1)
+        return directions
+
+    def step(self, batch: Batch, rate: float) -> Array:
+        """Gives [layers, width]."""
+        self._student.settle()
+        with explaining_memory():
+            unit = self._unit = self._typical_sizes(batch[0]) if self._unit is None else self._unit
+            gradient = self._gradient(batch, unit * self._learned)
+        if not gradient.isfinite().all():
+            raise Error("The fit's gradient became NaN. Try another --device or --seed.")
+        rate *= min(1, _USUAL_LAYERS / len(self._layers))
+        self._learned -= rate * torch.nn.functional.normalize(gradient, eps=1e-30)
         return (unit * self._learned).cpu().numpy()
 
     def _typical_sizes(self, example: Example) -> torch.Tensor:

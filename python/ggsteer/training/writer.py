@@ -23,7 +23,7 @@ from ..backends.tokenizer import Tokenizer
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens, after_turns
 from .conversation import Conversation
-from .examples import CHOICES, Example, only, opening_stress
+from .examples import CHOICES, Example, only, opening_stress, repeating
 from .material import material
 
 _NO_BEHAVIOUR = "Plain."
@@ -168,10 +168,5 @@ class Writer:
 
     def _repeats(self) -> list[int]:
         """The words that would go on quoting the sentence, or the reply itself. Code has to repeat its signs."""
-        following = (
-            source[end]
-            for source in (self._reply, self._sentence)
-            for end in range(2, len(source))
-            if source[end - 2 : end] == self._reply[-2:]
-        )
+        following = repeating(self._reply, self._reply) + repeating(self._reply, self._sentence)
         return [token for token in following if self._tokenizer.decode([token]).strip().isalpha()]
