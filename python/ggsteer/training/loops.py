@@ -27,7 +27,7 @@ _OPENING_WEIGHT = 3.0  # as much in all as the rest, or the dial would only grow
 
 
 def corrections(model: Backend, dial: Vector, questions: Sequence[str]) -> list[Example]:
-    """None if its replies to these questions do not loop. Code has to repeat itself, so it is left out."""
+    """Empty if its replies to these questions do not loop. Code has to repeat itself, so it is left out."""
     prompts = list(map(model.tokenizer.encode_chat, questions))
     steps: list[Array] = []
 
@@ -53,7 +53,7 @@ def corrected(prompt: Tokens, reply: Tokens, steered: Array, plain: Array) -> Ex
     first_telling = int((contrast[places, reply] >= _TELLING).argmax())
     is_opening = places <= max(first_telling, _OPENING_TOKENS - 1)
     scores = steered + _GUIDANCE * np.where(is_opening[:, None], contrast.clip(max=_TELLING), -contrast)
-    for place in places:
+    for place in range(len(reply)):
         scores[place, _repeats(reply[:place])] -= _REPEAT_PENALTY
     choices = np.argpartition(scores, -CHOICES)[:, -CHOICES:]
     example = Example(prompt, reply, choices, np.exp(log_softmax(np.take_along_axis(scores, choices, 1))))
