@@ -67,13 +67,15 @@ def verbatim(prompt: Tokens, reply: Tokens, asked: Conversation = _UNASKED) -> E
     return Example(prompt, reply, choices, weights, asked=asked)
 
 
+def by_scores(prompt: Tokens, reply: Tokens, scores: Array) -> Example:
+    """Wanting the best tokens of each step, by logits or the like: [reply, vocabulary]."""
+    choices = np.argpartition(scores, -CHOICES)[:, -CHOICES:]
+    return Example(prompt, reply, choices, np.exp(log_softmax(np.take_along_axis(scores, choices, 1))))
+
+
 def unchanged(model: Backend, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> list[Example]:
     """With the unsteered model's own probabilities."""
-    examples = []
-    for prompt, reply, logits in zip(prompts, replies, model.logits(prompts, replies), strict=True):
-        choices = np.argpartition(logits, -CHOICES)[:, -CHOICES:]
-        examples.append(Example(prompt, reply, choices, np.exp(log_softmax(np.take_along_axis(logits, choices, 1)))))
-    return examples
+    return list(map(by_scores, prompts, replies, model.logits(prompts, replies), strict=True))
 
 
 def plain_replies(model: Backend, prompts: Sequence[Tokens], length: int) -> list[Example]:

@@ -15,7 +15,7 @@ from ..backends.interface import Backend
 from ..core.probabilities import log_softmax
 from ..core.prompts import Tokens
 from ..core.vector import Vector
-from .examples import CHOICES, Example, repeating
+from .examples import Example, by_scores, repeating
 
 REPLY_TOKENS = 48
 _MOST_REPEATS = 0.06  # of the tokens, in replies that do not loop
@@ -55,9 +55,7 @@ def corrected(prompt: Tokens, reply: Tokens, steered: Array, plain: Array) -> Ex
     scores = steered + _GUIDANCE * np.where(is_opening[:, None], contrast.clip(max=_TELLING), -contrast)
     for place in range(len(reply)):
         scores[place, _repeats(reply[:place])] -= _REPEAT_PENALTY
-    choices = np.argpartition(scores, -CHOICES)[:, -CHOICES:]
-    example = Example(prompt, reply, choices, np.exp(log_softmax(np.take_along_axis(scores, choices, 1))))
-    return example.times(np.where(is_opening, _OPENING_WEIGHT, 1))
+    return by_scores(prompt, reply, scores).times(np.where(is_opening, _OPENING_WEIGHT, 1))
 
 
 def _repeats(said: Tokens) -> list[int]:
